@@ -1,0 +1,79 @@
+"""Race whole requests on stepfold and its peers."""
+
+import argparse
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from benchmarks import machine, results
+from benchmarks.contenders import KINDS, Contender, default_names
+from benchmarks.race import race
+from benchmarks.settings import Settings
+from benchmarks.worker import ContenderError
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Return 1 if eager or stepfold failed. A peer's failure is only reported."""
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    workloads = [WORKLOADS[name](settings) for name in arguments.workloads]
+    try:
+        lineups = [_contenders(workload, arguments) for workload in workloads]
+    except ValueError as error:
+        parser.error(str(error))
+
+    record: dict[str, Any] = {"machine": machine.describe(settings), "races": []}
+    print(results.format_machine(record["machine"]), flush=True)
+    for workload, contenders in zip(workloads, lineups, strict=True):
+        try:
+            entries, flops = race(workload, contenders, arguments.rounds)
+        except ContenderError as error:
+            print(error, file=sys.stderr)
+            return 1
+        record["races"].append(results.summarise(workload, entries, flops, record["machine"]["peak_gflops"]))
+        print(results.format_race(record["races"][-1]), flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+    rows = [row for result in record["races"] for row in result["contenders"]]
+    return int(any(row["failure"] and row["kind"] in ("eager", "stepfold") for row in rows))
+
+
+def _contenders(workload: Workload, arguments: argparse.Namespace) -> list[Contender]:
+    names = ["eager", *(arguments.peers.split(",") if arguments.peers else default_names(workload))]
+    if arguments.ablate:
+        from stepfold.passes import OPTIONAL
+
+        names += ["stepfold", *(f"stepfold:skip={name}" for name in OPTIONAL)]
+    return [Contender.parse(name) for name in dict.fromkeys(names)]
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--size", type=_positive, help="pixels a side (default: 32 for ddpm, 512 for sd15, otherwise 256)")
+    add("--batch", type=_positive, default=1)
+    add("--steps", type=_positive, help="default: 16 for policy, otherwise 20")
+    add("--rounds", type=_positive, default=5)
+    add("--peers", help=f"who races beside eager: comma-separated KIND[:KEY=VALUE]..., of {', '.join(KINDS)}")
+    add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
+    add("--latent", action="store_true", help="stop text-to-image requests before the VAE")
+    add("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
+    add("--device", default="cpu")
+    add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""torch.compile on every stage, with frozen weights, static shapes and channels-last convolutions."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch.utils._pytree import tree_map_only
+
+from benchmarks import cache
+from benchmarks.contenders.eager import warm_up
+from benchmarks.workloads import Workload
+
+
+def set_up(workload: Workload, model: Any, mode: str = "default") -> dict[str, Any]:
+    folder = cache.folder_for(workload) / f"inductor-{mode}"
+    details = {"note": "warm compile cache"} if folder.exists() else {}
+    # The process belongs to this contender, so global settings reach no other.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    torch._inductor.config.freezing = True
+    for _, module, method in workload.stages(model):
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        compiled = torch.compile(getattr(module, method), mode=mode, dynamic=False)
+        setattr(module, method, _with_own_results(compiled) if workload.settings.on_cuda else compiled)
+    warm_up(workload, model)
+    return details
+
+
+def _with_own_results(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        # The next replay overwrites a CUDA graph's outputs.
+        return tree_map_only(torch.Tensor, torch.clone, compiled(*args, **kwargs))
+
+    return call

@@ -1,0 +1,105 @@
+"""Turns a race's measurements into JSON data, and that into Markdown."""
+
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders import BASELINES
+from benchmarks.race import Entry
+from benchmarks.workloads import Workload
+
+WRONG = 0.01  # An fp32 peer this far from eager computes something else, and sets no baseline.
+
+COLUMNS = {
+    "median_ms": ("Median ms", "{:,.1f}"),
+    "speed": ("Speed", "{:.2f}x"),
+    "error": ("Relative L2", "{:.1e}"),
+    "psnr_db": ("PSNR dB", "{:.1f}"),
+    "set_up_s": ("Set-up s", "{:.1f}"),
+    "extra_mib": ("Extra MiB", "{:,.0f}"),
+    "peak_share": ("Share of peak", "{:.0%}"),
+}
+
+
+def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops: float) -> dict[str, Any]:
+    rows = [_row(entry, entries[0], flops / (1e9 * peak_gflops)) for entry in entries]
+    finished = [row for row in rows if "median_ms" in row]
+    for row in finished:
+        if workload.settings.dtype == "float32" and row["kind"] != "eager" and not row["error"] < WRONG:
+            row["failure"] = "its output differs from eager's"
+    baselines = [row for row in finished if row["kind"] in BASELINES and not row["failure"]]
+    fastest = min(baselines, key=lambda row: row["median_ms"], default=rows[0])
+    for row in finished:
+        row["speed"] = fastest["median_ms"] / row["median_ms"]
+    return {
+        "workload": workload.name,
+        **asdict(workload.settings),
+        "size": workload.size,
+        "steps": workload.steps,
+        "rounds": len(entries[0].seconds),
+        "random_weights": workload.random_weights,
+        "gflop": flops / 1e9,
+        "baseline": fastest["name"],
+        "contenders": rows,
+    }
+
+
+def _row(entry: Entry, eager: Entry, seconds_at_peak: float) -> dict[str, Any]:
+    row = {"name": entry.contender.name, "kind": entry.contender.kind, "heat": entry.heat, "failure": entry.failure}
+    if entry.failure or eager.failure or entry.set_up is None:
+        return row
+    errors, psnrs = zip(*map(_compare, entry.outputs, eager.outputs), strict=True)
+    psnr = float(np.min(psnrs))
+    return {
+        **row,
+        "median_ms": 1000 * median(entry.seconds),
+        "rounds_ms": [1000 * seconds for seconds in entry.seconds],
+        "error": float(np.max(errors)),
+        "psnr_db": psnr if np.isfinite(psnr) else None,
+        "set_up_s": entry.set_up.seconds,
+        "extra_mib": entry.set_up.extra_bytes / 2**20,
+        "peak_share": seconds_at_peak / median(entry.seconds),
+        **entry.set_up.details,
+    }
+
+
+def _compare(output: np.ndarray, reference: np.ndarray) -> tuple[float, float]:
+    """Return the relative L2 error, and the PSNR over the reference's range."""
+    difference = output.astype(np.float64) - reference
+    with np.errstate(divide="ignore", invalid="ignore"):
+        psnr = 10 * np.log10(np.ptp(reference) ** 2 / np.mean(difference**2))
+        return float(np.linalg.norm(difference) / np.linalg.norm(reference)), float(psnr)
+
+
+def format_machine(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"{machine['hardware']}, {machine['threads']} threads, {machine['memory_gib']:.0f} GiB; "
+        f"best matrix product {machine['peak_gflops']:.0f} GFLOP/s.\n{versions}.\n"
+    )
+
+
+def format_race(result: dict[str, Any]) -> str:
+    rows = result["contenders"]
+    in_heats = any(row["heat"] > 1 for row in rows)
+    table = [
+        ["Contender", *(title for title, _ in COLUMNS.values()), "Notes"],
+        ["---", *["---:"] * len(COLUMNS), "---"],
+    ]
+    for row in rows:
+        cells = ["-" if row.get(key) is None else style.format(row[key]) for key, (_, style) in COLUMNS.items()]
+        notes = [row["failure"] and f"failed: {row['failure']}", row.get("note"), in_heats and f"heat {row['heat']}"]
+        table.append([row["name"], *cells, "; ".join(filter(None, notes)).replace("|", "\\|")])
+    switches = "".join(f" --{switch}" for switch in ("latent", "smoke") if result[switch])
+    lines = [
+        f"### {result['workload']}{switches}\n",
+        "{size} px, batch {batch}, {steps} steps, {dtype} on {device}, {gflop:,.1f} GFLOP in eager; ".format(**result)
+        + f"{'random' if result['random_weights'] else 'trained'} weights.",
+        f"Median time and worst error of {result['rounds']} rounds; speed is relative to {result['baseline']}.\n",
+        *(f"| {' | '.join(cells)} |" for cells in table),
+    ]
+    if in_heats:
+        lines.append("\nMemory did not hold all contenders at once: only those of one heat were interleaved.")
+    return "\n".join(lines) + "\n"

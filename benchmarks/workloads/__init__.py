@@ -1,0 +1,13 @@
+"""The workloads, by their names on the command line."""
+
+from benchmarks.workloads.anima import Anima
+from benchmarks.workloads.base import Workload
+from benchmarks.workloads.ddpm import Ddpm
+from benchmarks.workloads.frame import Frame
+from benchmarks.workloads.hunyuan import Hunyuan
+from benchmarks.workloads.sd15 import Sd15
+from benchmarks.workloads.vae import Vae
+
+WORKLOADS: dict[str, type[Workload]] = {kind.name: kind for kind in (Ddpm, Frame, Vae, Sd15, Hunyuan, Anima)}
+
+__all__ = ["WORKLOADS", "Workload"]

@@ -1,0 +1,83 @@
+"""What every workload provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.settings import Settings
+
+
+class Workload(ABC):
+    """A seeded model and a whole request to it. It holds no weights, so it can be sent to another process."""
+
+    name: ClassVar[str]
+    default_size: ClassVar[int] = 256
+    default_steps: ClassVar[int] = 20
+    suits_ncnn: ClassVar[bool] = False
+    stage_names: ClassVar[tuple[str, ...]]  # `component` or `component.method`; an empty component is the model
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.size = settings.size or (32 if settings.smoke else self.default_size)
+        self.steps = settings.steps or self.default_steps
+
+    @property
+    def random_weights(self) -> bool:
+        return True
+
+    @abstractmethod
+    def create(self) -> Any:
+        """Return the model, on the CPU in fp32."""
+
+    @abstractmethod
+    def run(self, model: Any, generator: torch.Generator, steps: int) -> Tensor:
+        """Perform one request, drawing its noise and its conditioning from `generator`."""
+
+    def build(self) -> Any:
+        """Return the model on its device, with the same weights in every process."""
+        torch.manual_seed(0)
+        model = self.create()
+        for module in components(model):
+            if self.random_weights:
+                _perturb_constants(module)
+            nn.Module.to(module.eval(), self.settings.device, self.settings.torch_dtype)
+        if hasattr(model, "set_progress_bar_config"):
+            model.set_progress_bar_config(disable=True)
+        return model
+
+    @torch.no_grad()
+    def request(self, model: Any, seed: int, steps: int | None = None) -> Tensor:
+        """Return the output for `seed` in fp32 on the CPU, which also waits for the device."""
+        return self.run(model, torch.Generator().manual_seed(seed), steps or self.steps).float().cpu()
+
+    def stages(self, model: Any) -> Iterator[tuple[str, nn.Module, str]]:
+        """Yield the name, module and method of each stage that a peer should replace."""
+        for name in self.stage_names:
+            component, _, method = name.partition(".")
+            yield name.lstrip("."), getattr(model, component) if component else model, method or "forward"
+
+    def noise(self, generator: torch.Generator, *shape: int) -> Tensor:
+        """Return a batch of normal noise on the model's device."""
+        noise = torch.randn(self.settings.batch, *shape, generator=generator)
+        return noise.to(self.settings.device, self.settings.torch_dtype)
+
+    def scaled(self, real: int, smoke: int) -> int:
+        """Choose between a real size and its tiny stand-in."""
+        return smoke if self.settings.smoke else real
+
+
+def components(model: Any) -> list[nn.Module]:
+    """Return the modules of a pipeline, or the model itself if it is a module."""
+    parts = [model] if isinstance(model, nn.Module) else model.components.values()
+    return [part for part in parts if isinstance(part, nn.Module)]
+
+
+@torch.no_grad()
+def _perturb_constants(module: nn.Module) -> None:
+    """Add noise to gates, biases and norm scales, which a compiler could drop while they are all zero or all one."""
+    for parameter in module.parameters():
+        if parameter.min() == parameter.max():
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
