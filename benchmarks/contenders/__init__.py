@@ -32,7 +32,8 @@ class Contender:
     def environment(self) -> dict[str, str]:
         """Variables that the contender's process needs from its start."""
         # Where torch does only the glue, its idle OpenMP threads must not spin on the runtime's cores.
-        glue_only = self.kind in ("onnxruntime", "openvino", "ncnn")
+        # ncnn runs on OpenMP itself, and on an idle machine passive waits slow it by a fifth.
+        glue_only = self.kind in ("onnxruntime", "openvino")
         return NO_TELEMETRY | ({"OMP_WAIT_POLICY": "PASSIVE"} if glue_only else {})
 
     def set_up(self, workload: Workload, model: Any) -> dict[str, Any]:
