@@ -1,0 +1,40 @@
+"""The exceptions and warnings that stepfold raises."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class StepfoldError(Exception):
+    """The base of every error that stepfold raises."""
+
+
+class UsageError(StepfoldError):
+    """An argument that stepfold cannot work with."""
+
+
+class UnavailableError(StepfoldError):
+    """A backend or an extra that cannot run on this machine."""
+
+
+class StageError(StepfoldError):
+    """A stage that cannot be captured, or whose engine failed its check."""
+
+
+class FallbackWarning(UserWarning):
+    """A stage runs its original code."""
+
+
+def summarise(error: BaseException) -> str:
+    """Return one line that says what went wrong."""
+    line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+    return line if isinstance(error, StepfoldError) else f"{type(error).__name__}: {line[:300]}"
+
+
+def require(package: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise UnavailableError(
+            f"{package} cannot be imported ({summarise(error)}); install it with `pip install {package}`"
+        ) from error

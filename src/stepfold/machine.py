@@ -1,0 +1,50 @@
+"""What this machine is, and how much memory engines may take on top of the model's own."""
+
+import contextlib
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+# Rearranged weights, as a share of the weights that a part reads.
+SHARES = {"default": 0.95, "low": 0.04}
+# A small model's step may take this much all the same: fast convolution kernels are several times the original's size.
+FLOORS = {"default": 640 * 2**20, "low": 2**20}
+# Values kept between calls, for each part.
+KEPT_BYTES = {"default": 256 * 2**20, "low": 48 * 2**20}
+
+_CGROUPS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
+
+
+def describe(device: torch.device) -> str:
+    """Name what compiled code and measured choices depend on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{device.type} {platform.system()} {platform.machine()} {vectors}, {torch.get_num_threads()} threads"
+
+
+def available(device: torch.device) -> int:
+    """Return the bytes that this process can still take, under the limits of its container and its address space."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    room = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        process = psutil.Process()
+        for kind, field in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                room.append(limit - getattr(process.memory_info(), field))
+        root = Path("/sys/fs/cgroup")
+        for limit_file, usage_file, field in _CGROUPS:
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such controller, or no limit
+                usage = dict(line.split() for line in (root / usage_file).read_text().splitlines())
+                room.append(int((root / limit_file).read_text()) - int(usage[field]))
+    return max(0, int(min(room)))
+
+
+def is_exhausted(error: BaseException) -> bool:
+    """Tell whether an exception is a failed allocation, in Python, torch or a runtime."""
+    signs = ("allocate memory", "bad_alloc", "Failed to allocate")
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in signs)

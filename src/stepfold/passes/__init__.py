@@ -1,0 +1,40 @@
+"""Exact rewrites of a graph. Each edits the graph in place and returns how many places it changed."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph
+
+from stepfold.graph import prune
+
+# What `accelerate(skip=...)` can switch off.
+OPTIONAL = (
+    "reuse",
+    "merge_lora",
+    "share_batch",
+    "fuse_projections",
+    "linear",
+    "convolution",
+    "winograd",
+    "upsample",
+    "group_norm",
+    "attention",
+    "prune_keys",
+    "epilogue",
+)
+
+
+@dataclass
+class Rewrites:
+    """What the passes may do to one graph, and what they have done."""
+
+    skip: Collection[str] = ()
+    budget: int = 2**62  # bytes, for values computed from the weights
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def apply(self, name: str, rewrite: Callable[..., int], graph: Graph, *args: Any) -> None:
+        if name not in self.skip and (changed := rewrite(graph, *args)):
+            self.counts[name] += changed
+            prune(graph)

@@ -1,0 +1,68 @@
+"""Label each node with the roles of the inputs that it reads. Every cut of a graph comes from these labels."""
+
+import enum
+from collections.abc import Collection, Mapping
+
+from torch.fx import Graph, Node
+
+from stepfold.graph import ancestors, aten, has_effect, is_tensor, is_view, source
+
+
+class Role(enum.Flag):
+    WEIGHTS = 0
+    SIZES = enum.auto()
+    CONDITIONING = enum.auto()
+    TIMESTEP = enum.auto()
+    SAMPLE = enum.auto()
+
+
+_BY_SOURCE = {"weight": Role.WEIGHTS, "size": Role.SIZES}
+
+
+def label(graph: Graph, roles: Mapping[str, Role]) -> dict[Node, Role]:
+    """An input with no role counts as the sample, and so does a node that draws random numbers or asserts."""
+    labels: dict[Node, Role] = {}
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            labels[node] = roles.get(str(node.target), _BY_SOURCE.get(source(node), Role.SAMPLE))
+            continue
+        labels[node] = Role.SAMPLE if node.op == "output" or has_effect(node) else Role.WEIGHTS
+        for item in node.all_input_nodes:
+            labels[node] |= labels[item]
+    return labels
+
+
+def weights_only(graph: Graph) -> set[Node]:
+    return {node for node, role in label(graph, {}).items() if role is Role.WEIGHTS}
+
+
+def frontier(inside: Collection[Node], outside: Collection[Node]) -> list[Node]:
+    """Return the tensors to keep so that the nodes `outside` need not compute those `inside`, in graph order.
+
+    A broadcast is left for its reader to redo: keeping it could take far more memory than its source.
+    """
+    found: set[Node] = set()
+    seen: set[Node] = set()
+    pending = [item for node in outside for item in node.all_input_nodes if item in inside]
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if is_tensor(node) and node.target not in (aten.expand.default, aten.expand_as.default):
+            found.add(node)
+        else:
+            pending += [item for item in node.all_input_nodes if item in inside]
+    return sorted(found)
+
+
+def is_computed(node: Node) -> bool:
+    """Tell whether a tensor has memory of its own, rather than being a view of a placeholder."""
+    while is_view(node):
+        node = node.args[0]  # type: ignore[assignment]
+    return node.op != "placeholder"
+
+
+def sources(node: Node) -> set[str]:
+    """Return the names of the placeholders that a node reads."""
+    return {str(item.target) for item in ancestors([node]) if item.op == "placeholder"}

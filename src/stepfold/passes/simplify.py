@@ -1,0 +1,64 @@
+"""Remove operations that change no value, and compute each distinct value once.
+
+Graphs are functional and promise no strides, so a copy is its source and a view is a reshape. Arithmetic goes only if
+it is exactly the identity: `x * 1` does, `x + 1e-15` does not.
+"""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from stepfold.graph import arguments, aten, emit, has_effect, is_tensor, spec, substitute
+
+# Each is the identity if its result has the shape and type of its first argument.
+_COPIES = {
+    *(aten.contiguous, aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy, aten.to, aten._to_copy, aten.type_as),
+    *(aten.reshape, aten.expand, aten.expand_as, aten.squeeze, aten.flatten, aten.repeat),
+}
+_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_READ_STRIDES = (aten.view_as_complex.default, aten.view.dtype)
+
+
+def remove_identities(graph: Graph) -> int:
+    removed = 0
+    for node in list(graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target is aten.view_as.default:
+            node.target = aten.reshape_as.default
+        elif node.target is aten.type_as.default or node.target is aten.to.other:
+            # Only the other tensor's type matters. Reading it would tie this node to what that one depends on.
+            node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": spec(node).dtype}
+        if node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif node.target in _READ_STRIDES:
+            node.update_arg(0, emit(node, aten.contiguous.default, node.args[0], like=spec(node.args[0])))
+        elif _is_identity(node):
+            substitute(node, node.args[0])
+            removed += 1
+    return removed
+
+
+def _is_identity(node: Node) -> bool:
+    first: Any = node.args[0] if node.args else None
+    if not (is_tensor(node) and is_tensor(first) and spec(node) == spec(first)) or None in spec(node).shape:
+        return False
+    family = getattr(node.target, "overloadpacket", None)
+    if family in _DROPOUTS:
+        return not (arguments(node)["train"] and arguments(node)["p"])
+    if node.target in (aten.mul.Tensor, aten.div.Tensor):
+        return node.args[1] == 1
+    return family in _COPIES
+
+
+def merge_duplicates(graph: Graph) -> int:
+    seen: dict[Any, Node] = {}
+    merged = 0
+    for node in list(graph.nodes):
+        if node.op == "call_function" and not has_effect(node):
+            # By text, so that 1, 1.0 and True, or 0.0 and -0.0, stay apart.
+            first = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+            if first is not node:
+                substitute(node, first)
+                merged += 1
+    return merged

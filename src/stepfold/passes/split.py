@@ -1,0 +1,67 @@
+"""Cut a graph by how often each part must run.
+
+The conditioning part reads no timestep and no sample; the timestep part reads no conditioning and no sample; the step
+part is the rest. Each computes for itself whatever it needs from the weights. Random and asserting operations stay in
+the step, in their order.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch.fx import Graph, Node
+
+from stepfold.graph import extract, is_random, is_tensor, placeholders, results, source, spec
+from stepfold.graph_json import to_json
+from stepfold.passes.dependence import Role, frontier, is_computed, label
+from stepfold.tensors import text_digest
+
+
+@dataclass(eq=False)
+class Part:
+    name: str
+    graph: Graph
+    gives: tuple[str, ...] = ()  # the step part's names for this part's results
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """Its placeholders other than weights, in order."""
+        return tuple(str(node.target) for node in placeholders(self.graph) if source(node) != "weight")
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(spec(node).nbytes for node in placeholders(self.graph) if source(node) == "weight")
+
+    @cached_property
+    def dynamic(self) -> bool:
+        return any(is_tensor(node) and not spec(node).static for node in self.graph.nodes)
+
+    @cached_property
+    def random(self) -> bool:
+        return any(map(is_random, self.graph.nodes))
+
+    @cached_property
+    def key(self) -> str:
+        return text_digest(to_json(self.graph))
+
+
+def split(graph: Graph, roles: Mapping[str, Role]) -> list[Part]:
+    """Return the parts that have work to do. The step part is always there, and last."""
+    labels = label(graph, roles)
+    groups = {
+        "conditioning": (Role.SIZES, Role.CONDITIONING, Role.CONDITIONING | Role.SIZES),
+        "timestep": (Role.TIMESTEP, Role.TIMESTEP | Role.SIZES),
+    }
+    hoisted = {role for group in groups.values() for role in group}
+    step = [node for node, role in labels.items() if role and role not in hoisted]
+    parts: list[Part] = []
+    given: dict[Node, str] = {}
+    for name, group in groups.items():
+        inside = {node for node, role in labels.items() if role in group}
+        # A size that depends on data would be unknown to the step's runtime.
+        kept = [node for node in frontier(inside, step) if is_computed(node) and None not in spec(node).shape]
+        if kept:
+            names = tuple(f"value_{len(given) + i}" for i in range(len(kept)))
+            given |= dict(zip(kept, names, strict=True))
+            parts.append(Part(name, extract(graph, kept, {}), names))
+    return [*parts, Part("step", extract(graph, results(graph), given, effects=True))]

@@ -1,0 +1,63 @@
+"""What stepfold did to each stage, as plain records."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass
+class StageReport:
+    name: str
+    backend: str = "eager"  # of the part that runs at every step, on the latest call
+    engine_calls: int = 0  # calls answered by an engine
+    eager_calls: int = 0  # calls answered by the original code
+    reused_calls: int = 0  # engine calls whose inputs had all been seen, so that nothing ran
+    checks: int = 0  # comparisons with the original, each of which ran both
+    builds: int = 0  # exports and compiles in this process
+    loads: int = 0  # engines made ready, from a build or from the store
+    error: float | None = None  # the worst relative L2 error that a passed check has seen
+    eager_ms: float | None = None
+    engine_ms: float | None = None  # a moving average over the calls that ran
+    build_seconds: float = 0.0
+    work_saved: float = 0.0  # the share of the engines' work that reuse avoided
+    extra_bytes: int = 0  # rearranged weights and kept values
+    parts: dict[str, str] = field(default_factory=dict)  # the backend of each part
+    passes: dict[str, int] = field(default_factory=dict)  # how many places each rewrite changed
+    trials: dict[str, str] = field(default_factory=dict)  # how each backend that `auto` tried fared
+    reason: str | None = None  # why the original code is running
+
+
+@dataclass
+class Report:
+    stages: list[StageReport]
+    # Filled in by `warmup`, from one whole request.
+    error: float | None = None
+    psnr: float | None = None
+    note: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return JSON data. JSON has no infinity, so a PSNR is held within 999 dB and an error below 1e99."""
+        data = asdict(self)
+        if self.psnr is not None and self.error is not None:
+            data |= {"psnr": max(-999.0, min(self.psnr, 999.0)), "error": min(self.error, 1e99)}
+        return data
+
+    def __str__(self) -> str:
+        if not self.stages:
+            return "No accelerated stage has been called."
+        rows = [("stage", "backend", "engine", "eager", "builds", "error", "eager ms", "engine ms", "saved")]
+        for stage in self.stages:
+            counts = map(str, (stage.engine_calls, stage.eager_calls, stage.builds))
+            measured = ((stage.error, ".1e"), (stage.eager_ms, ".1f"), (stage.engine_ms, ".1f"))
+            figures = ("-" if value is None else format(value, form) for value, form in measured)
+            rows.append((stage.name, stage.backend, *counts, *figures, f"{stage.work_saved:.0%}"))  # type: ignore[arg-type]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row))
+            for row in rows
+        ]
+        lines += [f"{stage.name} runs the original code: {stage.reason}" for stage in self.stages if stage.reason]
+        if self.psnr is not None:
+            quality = "identical" if self.psnr == math.inf else f"{self.psnr:.1f} dB, error {self.error:.1e}"
+            lines.append(f"Whole request against eager: {quality}")
+        return "\n".join([*lines, *([self.note] if self.note else [])])

@@ -1,0 +1,56 @@
+"""Guess each input's role from how it has changed. A wrong guess costs time, never a result."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+
+from stepfold.calls import Call
+from stepfold.passes.dependence import Role
+
+# Guidance that alternates two prompts shows its pattern by the third call.
+CALLS_TO_LEARN = 3
+WINDOW = 16
+
+
+class History:
+    """The values of the latest calls' inputs."""
+
+    def __init__(self, call: Call) -> None:
+        self._names = [f"input_{i}" for i in range(len(call.tensors))] + [f"argument_{i}" for i in range(len(call.numbers))]
+        # A timestep is one number, or one for each item of the batch.
+        self._scalar = [t.ndim == 0 or t.numel() == len(t) for t in call.tensors] + [True] * len(call.numbers)
+        self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)
+        self.count = 0
+
+    @property
+    def suggests_loop(self) -> bool:
+        return any(self._scalar) and not all(self._scalar)
+
+    def add(self, call: Call) -> None:
+        self._rows.append([*call.digests, *call.numbers])
+        self.count += 1
+
+    def roles(self) -> dict[str, Role] | None:
+        """Return the roles of the inputs other than the sample, or None if nothing has changed to tell them by."""
+        columns = list(zip(*self._rows, strict=True))
+        rates = [_novelty(column) for column in columns]
+        fastest = max((rate for rate, scalar in zip(rates, self._scalar, strict=True) if not scalar), default=0)
+        if not fastest:
+            return None
+        roles = {}
+        for name, column, rate, scalar in zip(self._names, columns, rates, self._scalar, strict=True):
+            if scalar:  # A schedule comes round again, so its changes count rather than its new values.
+                roles[name] = Role.TIMESTEP if _changes(column) > fastest / 2 else Role.CONDITIONING
+            elif rate <= fastest / 2:
+                roles[name] = Role.CONDITIONING
+        return roles
+
+
+def _changes(column: Sequence[Hashable]) -> int:
+    return sum(before != after for before, after in pairwise(column))
+
+
+def _novelty(column: Sequence[Hashable]) -> float:
+    """Count the new values. Going back to an old one, which a noisy sample never does, takes a half off."""
+    fresh = len(set(column)) - 1
+    return fresh - 0.5 * (_changes(column) > fresh)

@@ -1,0 +1,44 @@
+"""A tensor's memory: its address, its digest, and whom it shares with."""
+
+import ctypes
+from collections.abc import Hashable, Iterable
+
+import torch
+import xxhash
+from torch import Tensor
+
+_READ_ONLY = 0x100
+_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def address(tensor: Tensor) -> int:
+    """Return the address of the first element. Unlike `data_ptr`, this does not count as a write."""
+    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+
+
+def memory(tensor: Tensor) -> memoryview:
+    """Return the bytes of a contiguous CPU tensor, valid while the tensor lives."""
+    return _view(address(tensor), tensor.nbytes, _READ_ONLY) if tensor.numel() else memoryview(b"")
+
+
+def digest(tensor: Tensor) -> Hashable:
+    """Return a key that is equal for tensors with the same shape, type and bits."""
+    dense = tensor.resolve_conj().resolve_neg().contiguous().cpu()
+    return xxhash.xxh3_128_intdigest(memory(dense)), tensor.shape, tensor.dtype
+
+
+def text_digest(*parts: object) -> str:
+    """Hash values whose `repr` is the same in every process."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def aliases(tensor: Tensor, others: Iterable[Tensor]) -> bool:
+    """Tell whether a tensor shares its storage with any of the others."""
+    return any(torch._C._is_alias_of(tensor, other) for other in others)
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """Return the memory that the tensors keep alive."""
+    return sum({torch._C._data_address(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}.values())

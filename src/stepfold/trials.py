@@ -1,0 +1,73 @@
+"""How `auto` chooses a backend for each part: by timing, and only where a trial can win back what it costs."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from stepfold import backends, machine
+from stepfold.accuracy import check
+from stepfold.backends.base import Engine
+from stepfold.cost import flops
+from stepfold.errors import UnavailableError, summarise
+from stepfold.graph import specialise
+from stepfold.passes.split import Part
+from stepfold.route import Route, Run
+from stepfold.timing import peak_flops, race
+
+# Runtimes reach about this share of the processor's peak on whole models, doing all of the arithmetic.
+_ATTAINABLE = 0.85
+# No trial is expected to save more than this share of a part's time.
+_HOPED_GAIN = 0.4
+# A challenger must win by more than timing noise.
+_MARGIN = 0.92
+
+
+def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
+    """Yield the trials that would pay if each part ran `foresight` times as long again as it has so far."""
+    plan = route.plan
+    if plan.options.backend != "auto":
+        return
+    for part, choice in plan.choices.items():
+        if part.random or choice.runs < 2:
+            continue
+        for name in backends.NAMES:
+            if name == choice.backend or name in choice.trials:
+                continue
+            start, each = backends.BUILD_SECONDS[name]
+            cost = start + each * len(part.graph.nodes) + 5 * choice.fastest
+            runs = foresight * choice.runs
+            if runs * _HOPED_GAIN * choice.fastest < cost:  # the quick test, which nearly every call stops at
+                continue
+            if runs * (choice.fastest - _floor(part, route)) >= cost:
+                yield part, name
+
+
+def _floor(part: Part, route: Route) -> float:
+    """Return the least time that a runtime could take over a part."""
+    if route.plan.device.type != "cpu":
+        return 0.0
+    if part not in route.flops:
+        route.flops[part] = sum(map(flops, specialise(part.graph, route.sizes).nodes))
+    return route.flops[part] / (_ATTAINABLE * peak_flops(torch.get_num_threads()))
+
+
+def hold(run: Run, part: Part, name: str, load: Callable[[], Engine]) -> None:
+    """Race a backend against the part's current one on this call's inputs, and remember the outcome."""
+    plan = run.route.plan
+    choice, inputs = plan.choices[part], run.inputs(part)
+    current = partial(run.engines[plan.parts.index(part)], *inputs)
+    try:
+        if machine.available(plan.device) < 3 * part.weight_bytes:
+            raise UnavailableError("there is not enough memory to hold two engines")
+        with torch.no_grad(), torch._C._DisableAutocast():
+            challenger = partial(load(), *inputs)
+            check(challenger(), current(), plan.limit)
+            held, challenged = race([current, challenger], inputs)
+    except Exception as error:  # A runtime can fail in any way, and the current engine is still there.
+        choice.trials[name] = summarise(error)
+    else:
+        choice.trials |= {choice.backend: f"{held * 1e3:.2f} ms", name: f"{challenged * 1e3:.2f} ms"}
+        if challenged < _MARGIN * held:
+            choice.backend, choice.fastest = name, challenged
+    plan.remember(part)
