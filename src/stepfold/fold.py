@@ -9,12 +9,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from stepfold.graph import ancestors, extract, placeholders, results, source, spec
+from stepfold.graph import TRANSIENT, ancestors, extract, placeholders, results, source, spec
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 from stepfold.tensors import aliases, text_digest
-
-# Set in a node's meta by a pass that has chosen to recompute it at each call, to save memory.
-TRANSIENT = "transient"
 
 # Engines for other sizes, other parts and other stages find the same value here while any engine holds it.
 _computed: "WeakValueDictionary[str, Tensor]" = WeakValueDictionary()

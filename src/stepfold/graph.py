@@ -27,6 +27,9 @@ from stepfold.expr import Expr, evaluate
 
 aten = torch.ops.aten
 
+# Set in a node's meta by a pass that has chosen to recompute it at each call, to save memory.
+TRANSIENT = "transient"
+
 
 @dataclass(frozen=True)
 class Spec:

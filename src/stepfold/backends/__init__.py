@@ -1,5 +1,6 @@
 """The runtimes that can run a graph. Each is a module that follows `base.Backend`, imported on first use."""
 
+import os
 from importlib import import_module
 from typing import cast
 
@@ -18,4 +19,7 @@ def get(name: str) -> Backend:
         raise UnavailableError("this release has no tensorrt backend; on an NVIDIA GPU use `inductor` or `onnxruntime`")
     if name not in NAMES:
         raise UsageError(f"there is no backend {name!r}; choose from auto, {', '.join(NAMES)}")
+    # Both runtimes report usage to their makers unless told not to, before they are imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     return cast(Backend, import_module(f"stepfold.backends.{_MODULES[name]}"))

@@ -49,7 +49,8 @@ class _Session:
         model = onnx.load_from_string(artifact)
         self._types = {item.name: item.type.tensor_type.elem_type for item in model.graph.input}
         self._inputs = [str(node.target) for node in placeholders(graph) if node.target not in constants]
-        self._results = [(item.name, spec(node)) for item, node in zip(model.graph.output, results(graph), strict=True)]
+        self._outputs = [item.name for item in model.graph.output]  # A name repeats if a result does.
+        self._results = dict(zip(self._outputs, map(spec, results(graph)), strict=True))
         options = runtime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = torch.get_num_threads()
@@ -75,16 +76,16 @@ class _Session:
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         with self._lock:
             held = [self._bind(name, tensor) for name, tensor in zip(self._inputs, inputs, strict=True)]
-            for name, like in self._results:
+            for name, like in self._results.items():
                 self._binding.bind_output(name, like.device.type, like.device.index or 0)
             if self._stream:  # A run waits for its own stream before it returns, but not for torch's before it starts.
                 self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
             self._session.run_with_iobinding(self._binding)
-            values = self._binding.get_outputs()
-            outputs = [_to_torch(value, like.dtype) for value, (_, like) in zip(values, self._results, strict=True)]
+            values = zip(self._results.items(), self._binding.get_outputs(), strict=True)
+            outputs = {name: _to_torch(value, like.dtype) for (name, like), value in values}
             self._binding.clear_binding_outputs()
             del held
-        return outputs
+        return [outputs[name] for name in self._outputs]
 
     def _bind(self, name: str, tensor: Tensor) -> Tensor:
         """Bind a tensor, and return what must stay alive. A binding has no strides and takes no null pointer."""

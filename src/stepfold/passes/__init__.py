@@ -13,6 +13,7 @@ from stepfold.graph import prune
 OPTIONAL = (
     "reuse",
     "merge_lora",
+    "single_frame",
     "share_batch",
     "fuse_projections",
     "linear",

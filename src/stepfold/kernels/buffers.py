@@ -1,0 +1,67 @@
+"""Memory for the kernels' results.
+
+Fresh pages cost more than most kernels do: the system must map and clear each one. So large blocks come from NumPy,
+which asks for huge pages, and a block that no tensor refers to any more is used again.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # floats, a cache line
+_SMALL = 2**14  # floats; the C library recycles these well enough
+# What stays mapped between calls.
+_IDLE_FLOATS = 2**25
+
+_lock = threading.Lock()
+_blocks: list[tuple[int, int, torch.UntypedStorage]] = []  # size, handle, storage; smallest first
+_users = torch._C._storage_Use_Count
+
+
+def permanent(*shape: int) -> Tensor:
+    """Return an uninitialised tensor that is outside the pool."""
+    count = math.prod(shape)
+    array = np.empty(count + _ALIGNMENT, np.float32)
+    start = -(array.ctypes.data // 4) % _ALIGNMENT
+    return torch.from_numpy(array[start : start + count]).view(shape)
+
+
+def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
+    """Return an uninitialised tensor. `strides`, if given, must describe a dense layout."""
+    count = math.prod(shape)
+    if count < _SMALL:
+        return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
+    with _lock:
+        for size, handle, storage in _blocks:
+            if count <= size <= 2 * count and _users(handle) == 1:
+                break
+        else:
+            _release(_IDLE_FLOATS)
+            storage = permanent(count).untyped_storage()
+            _blocks.append((count, storage._cdata, storage))
+            _blocks.sort()
+        return _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
+
+
+def trim(keep: int = _IDLE_FLOATS) -> None:
+    """Give idle blocks back to the system, the largest first."""
+    with _lock:
+        _release(keep)
+
+
+def _release(keep: int) -> None:
+    idle, kept = 0, []
+    for block in _blocks:
+        free = _users(block[1]) == 1
+        idle += block[0] * free
+        if not free or idle <= keep:
+            kept.append(block)
+    _blocks[:] = kept
+
+
+with torch.inference_mode(False):
+    _NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")

@@ -1,0 +1,202 @@
+"""A vector of floats for Numba, as wide as the processor's registers.
+
+Kernels address memory by float: an address is the byte address divided by four, so that strides need no scaling.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
+from numpy.polynomial import Chebyshev, Polynomial
+
+_WIDE = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+LANES = 16 if _WIDE else 8
+# A product keeps ROWS x VECTORS accumulators in registers: 24 of 32, or 12 of 16.
+ROWS = 6
+VECTORS = 4 if _WIDE else 2
+PANEL = VECTORS * LANES
+
+FLOAT, INT, INT32 = ir.FloatType(), ir.IntType(64), ir.IntType(32)
+VECTOR = ir.VectorType(FLOAT, LANES)
+_BITS = ir.VectorType(INT32, LANES)
+
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function for kernels to call, once, whatever literals they pass it."""
+
+    @overload(function, jit_options={"error_model": "numpy"}, strict=False, prefer_literal=False)
+    def implementation(*_: Any) -> Any:
+        return function
+
+    return function
+
+
+class _VectorType(types.Type):
+    pass
+
+
+vector = _VectorType("vector")
+
+
+@register_model(_VectorType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, VECTOR)
+
+
+class Emitter:
+    """Writes vector instructions."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def pointer(self, address: Any) -> Any:
+        return self.builder.inttoptr(self.builder.shl(address, INT(2)), FLOAT.as_pointer())
+
+    def offset(self, pointer: Any, step: Any, count: int = 1) -> Any:
+        return self.builder.gep(pointer, [self.builder.mul(INT(step) if isinstance(step, int) else step, INT(count))])
+
+    def load(self, pointer: Any) -> Any:
+        return self.builder.load(self.builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+
+    def store(self, pointer: Any, value: Any) -> None:
+        self.builder.store(value, self.builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+
+    def splat(self, value: Any) -> Any:
+        if isinstance(value, (int, float)):
+            return VECTOR([float(value)] * LANES)
+        first = self.builder.insert_element(VECTOR(None), value, INT32(0))
+        return self.builder.shuffle_vector(first, first, _BITS(None))
+
+    def call(self, name: str, *values: Any) -> Any:
+        signature = ir.FunctionType(VECTOR, [VECTOR] * len(values))
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{LANES}f32")
+        return self.builder.call(function, values)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call("fmuladd", a, b, c)
+
+    def prefetch(self, pointer: Any) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [pointer, INT32(0), INT32(2), INT32(1)])  # for reading, into L2
+
+    def choose(self, relation: str, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(relation, a, b), then, otherwise)
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function of an Emitter and LLVM values callable from Numba code."""
+
+    def wrap(write: Callable[..., Any]) -> Any:
+        @intrinsic
+        def typed(_: Any, *given: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                items = zip(cgutils.unpack_tuple(builder, values[0]), given, parameters, strict=True)
+                return write(Emitter(builder), *(context.cast(builder, *item) for item in items))
+
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        return typed
+
+    return wrap
+
+
+@instruction(vector, types.int64)
+def load(emit: Emitter, address: Any) -> Any:
+    return emit.load(emit.pointer(address))
+
+
+@instruction(types.void, types.int64, vector)
+def store(emit: Emitter, address: Any, value: Any) -> None:
+    emit.store(emit.pointer(address), value)
+
+
+@instruction(types.float32, types.int64)
+def read(emit: Emitter, address: Any) -> Any:
+    return emit.builder.load(emit.pointer(address))
+
+
+@instruction(types.void, types.int64, types.float32)
+def write(emit: Emitter, address: Any, value: Any) -> None:
+    emit.builder.store(value, emit.pointer(address))
+
+
+@instruction(types.void, types.int64)
+def prefetch(emit: Emitter, address: Any) -> None:
+    emit.prefetch(emit.pointer(address))
+
+
+@instruction(vector, types.float32)
+def splat(emit: Emitter, value: Any) -> Any:
+    return emit.splat(value)
+
+
+@instruction(vector, vector, vector, vector)
+def fma(emit: Emitter, a: Any, b: Any, c: Any) -> Any:
+    return emit.fma(a, b, c)
+
+
+@instruction(vector, vector, vector)
+def maximum(emit: Emitter, a: Any, b: Any) -> Any:
+    """The second operand wins if either is NaN."""
+    return emit.choose(">", a, b, a, b)
+
+
+@instruction(vector, vector)
+def absolute(emit: Emitter, a: Any) -> Any:
+    return emit.call("fabs", a)
+
+
+# Beyond this, results are flushed to zero or held, which keeps slow subnormal numbers out of the products.
+_EXP_RANGE = 80
+_LN2_HIGH = 355 / 512
+# A Chebyshev fit of degree five on the reduced range, good to 1e-7.
+_EXP_SERIES = Chebyshev.interpolate(np.exp, 5, [-math.log(2) / 2, math.log(2) / 2]).convert(kind=Polynomial).coef
+
+
+@instruction(vector, vector)
+def exp(emit: Emitter, x: Any) -> Any:
+    builder, top = emit.builder, emit.splat(_EXP_RANGE)
+    held = emit.choose("<", top, x, top, x)
+    # Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+    magic = emit.splat(1.5 * 2**23 + 127)
+    shifted = emit.fma(held, emit.splat(1 / math.log(2)), magic)
+    power = builder.fsub(shifted, magic)
+    rest = emit.fma(power, emit.splat(-_LN2_HIGH), held)
+    rest = emit.fma(power, emit.splat(_LN2_HIGH - math.log(2)), rest)
+    series = emit.splat(_EXP_SERIES[-1])
+    for coefficient in _EXP_SERIES[-2::-1]:
+        series = emit.fma(series, rest, emit.splat(coefficient))
+    scale = builder.bitcast(builder.shl(builder.bitcast(shifted, _BITS), _BITS([23] * LANES)), VECTOR)
+    return emit.choose("<", x, emit.splat(-_EXP_RANGE), emit.splat(0), builder.fmul(series, scale))
+
+
+@instruction(types.void, types.int64, types.int64, types.int64, types.int64)
+def transpose(emit: Emitter, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
+    """Transpose a square of LANES floats a side, by interleaving its halves log2(LANES) times."""
+    source, target, half = emit.pointer(source), emit.pointer(target), LANES // 2
+    rows = [emit.load(emit.offset(source, source_step, i)) for i in range(LANES)]
+    masks = [_BITS([start + i // 2 + LANES * (i % 2) for i in range(LANES)]) for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [emit.builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
+    for i, row in enumerate(rows):
+        emit.store(emit.offset(target, target_step, i), row)
+
+
+def _define(function: Any, name: str) -> None:
+    type_callable(function)(lambda _: lambda a, b: vector if a == b == vector else None)
+    lower_builtin(function, vector, vector)(lambda _, builder, __, values: getattr(builder, name)(*values))
+
+
+for _function, _name in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+    _define(_function, _name)

@@ -1,0 +1,87 @@
+"""Do the elementwise work that follows a kernel as the kernel writes its result: activation, then gate, then residual.
+
+Each step must be the only reader of the one before, and its other operand must broadcast by whole rows.
+"""
+
+import operator
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from stepfold.graph import arguments, aten, calls, emit, spec, substitute
+from stepfold.kernels.convolution import convolve
+from stepfold.kernels.linear import linear
+from stepfold.lowering.layers import is_plain, nodes_calling
+
+_SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
+
+
+def split_gated(graph: Graph) -> int:
+    """Make a layer whose result is cut in two, one half to gate the other, into two layers, so that each has an epilogue."""
+    count = 0
+    for node in nodes_calling(graph, aten.linear.default):
+        cut, (x, weight, bias) = _only_reader(node), arguments(node).values()
+        if not calls(cut, *_SPLITS) or not is_plain(node, weight, bias) or len(spec(weight).shape) != 2:
+            continue
+        halves, width = list(cut.users), spec(node).shape[-1] // 2
+        like = spec(node).reshaped(*spec(node).shape[:-1], width)
+        if len(halves) != 2 or not all(calls(half, operator.getitem) and spec(half) == like for half in halves):
+            continue
+        gates = [half for half in halves if _activation(_only_reader(half))]
+        if not gates or 2 * width != spec(node).shape[-1]:
+            continue
+        for half in sorted(halves, key=gates.__contains__):
+            start = half.args[1] % 2 * width
+            parts = [
+                item and emit(node, aten.slice.Tensor, item, 0, start, start + width, like=spec(item).reshaped(width, *spec(item).shape[1:]))
+                for item in (weight, bias)
+            ]
+            substitute(half, emit(node, aten.linear.default, x, *parts, like=like))
+        count += 1
+    return count
+
+
+def fuse_epilogues(graph: Graph) -> int:
+    count = 0
+    for node in [node for node in graph.nodes if calls(node, linear, convolve)]:
+        steps = ("activation", "factor", "addend") if node.target is linear else ("addend",)
+        for name in steps:
+            reader = _only_reader(node)
+            operand = _activation(reader) if name == "activation" else _operand(node, reader, name)
+            if operand:
+                node.kwargs = {**node.kwargs, name: operand}
+                reader.prepend(node)
+                substitute(reader, node)
+                count += 1
+    return count
+
+
+def _only_reader(node: Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _activation(node: Any) -> str | None:
+    if calls(node, aten.gelu.default):
+        return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu"
+    return "silu" if calls(node, aten.silu.default) else None
+
+
+def _operand(kernel: Node, reader: Any, name: str) -> Node | None:
+    if not calls(reader, aten.mul.Tensor if name == "factor" else aten.add.Tensor) or reader.kwargs:
+        return None
+    others = [item for item in reader.args if item is not kernel]
+    if len(others) != 1 or not is_plain(others[0]) or spec(reader) != spec(kernel):
+        return None
+    shapes = [spec(item).shape for item in (others[0], kernel)]
+    if kernel.target is convolve:
+        shapes = [(shape[0], *shape[2:], shape[1]) if len(shape) == 4 else () for shape in shapes]
+    return others[0] if broadcasts_by_rows(*shapes) else None  # type: ignore[no-any-return]
+
+
+def broadcasts_by_rows(shape: tuple[int, ...], result: tuple[int, ...]) -> bool:
+    """Tell whether each row of an operand serves a run of consecutive rows of the result."""
+    if not shape or shape[-1] != result[-1]:
+        return False
+    rows = (*[1] * (len(result) - len(shape)), *shape[:-1])
+    varying = max((i + 1 for i, size in enumerate(rows) if size != 1), default=0)
+    return rows[:varying] == result[:varying]

@@ -1,0 +1,27 @@
+"""Split a group norm into measuring, and a scale and shift that a convolution can absorb. Images become channels-last."""
+
+from torch.fx import Graph
+
+from stepfold.graph import arguments, aten, emit, spec, substitute
+from stepfold.kernels.group_norm import apply, channels_last, measure
+from stepfold.kernels.simd import LANES
+from stepfold.lowering.layers import dense, is_plain, nodes_calling
+
+
+def lower_group_norms(graph: Graph) -> int:
+    count = 0
+    for node in nodes_calling(graph, aten.group_norm.default):
+        given, like = arguments(node), spec(node)
+        x = given["input"]
+        if not is_plain(x, given["weight"], given["bias"]) or len(like.shape) not in (3, 4) or like.shape[1] % LANES:
+            continue
+        if len(like.shape) == 3:
+            x = emit(node, aten.unsqueeze.default, x, 2, like=like.reshaped(*like.shape[:2], 1, like.shape[2]))
+        x = emit(node, channels_last, x, like=spec(x))
+        affine = dense(node, given["weight"]), dense(node, given["bias"])
+        statistics = like.reshaped(like.shape[0], 2, like.shape[1])
+        norm = emit(node, measure, x, given["num_groups"], *affine, given["eps"], like=statistics)
+        result = emit(node, apply, x, norm, like=spec(x))
+        substitute(node, result if len(like.shape) == 4 else emit(node, aten.select.int, result, 2, 0, like=like))
+        count += 1
+    return count
