@@ -78,7 +78,7 @@ class Engines:
     def _key(self, plan: Plan, part: Part, sizes: Mapping[str, int]) -> Hashable:
         name = plan.choices[part].backend
         fitted = tuple(sizes.values()) if part.dynamic and backends.get(name).SPECIALISES else ()
-        return part, name, fitted, plan.memory, torch.get_num_threads()
+        return part, name, fitted, plan.memory, plan.skip, torch.get_num_threads()
 
     def _load(
         self,
@@ -92,9 +92,10 @@ class Engines:
         backend = backends.get(name)
         versions = backend.probe(plan.device)
         graph = specialise(part.graph, sizes) if backend.SPECIALISES else duplicate(part.graph)
-        rewrites = Rewrites(plan.options.skip, plan.budget(part))
+        rewrites = Rewrites(plan.skip, plan.budget(part))
         backend.lower(graph, plan.device, rewrites)
-        folded, copy = Folded(graph, weights, math.inf if backend.COPIES_WEIGHTS else rewrites.budget), False
+        folded = Folded(graph, weights, math.inf if backend.COPIES_WEIGHTS else rewrites.budget)
+        copy = plan.memory != "low"
         held: dict[Hashable, int] = dict(folded.sizes.items())
         if backend.COPIES_WEIGHTS:
             total = sum(spec(node).nbytes for node in placeholders(folded.graph) if source(node) == "constant")

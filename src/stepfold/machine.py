@@ -9,9 +9,9 @@ import psutil
 import torch
 
 # Rearranged weights, as a share of the weights that a part reads.
-SHARES = {"default": 0.95, "low": 0.04}
+SHARES = {"default": 0.9, "low": 0.04}
 # A small model's step may take this much all the same: fast convolution kernels are several times the original's size.
-FLOORS = {"default": 640 * 2**20, "low": 2**20}
+FLOORS = {"default": 512 * 2**20, "low": 2**20}
 # Values kept between calls, for each part.
 KEPT_BYTES = {"default": 256 * 2**20, "low": 48 * 2**20}
 

@@ -49,7 +49,7 @@ class Plan:
         self.device = next((item.device for item in specs if item.device.type != "cpu"), torch.device("cpu"))
         self.limit = limit_for({item.dtype for item in specs})
         self._room = (machine.available(self.device) + held) // 2
-        self.memory = options.memory
+        self.memory, self.skip = options.memory, options.skip  # Either is tightened if an engine fails.
         weight_bytes = Part("whole", graph).weight_bytes
         self.kept_bytes = min(self._room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
 

@@ -19,6 +19,7 @@ from stepfold.engines import Engines
 from stepfold.errors import StageError, summarise
 from stepfold.family import Family
 from stepfold.options import Options
+from stepfold.passes import REASSOCIATING
 from stepfold.progress import announce
 from stepfold.reports import StageReport
 from stepfold.route import Route, Run
@@ -193,6 +194,8 @@ class Tuner:
                     for part in tried:
                         plan.choices[part].trials[plan.choices[part].backend] = summarise(error)
                         plan.choices[part].backend = "torch"
+                elif any(self._tally.passes.get(name) for name in REASSOCIATING - plan.skip):
+                    plan.skip |= REASSOCIATING
                 elif found in family.stored:  # The code may have changed in a way that the store's key misses.
                     family.discard(found)
                 else:

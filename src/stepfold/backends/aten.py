@@ -42,6 +42,6 @@ def load(graph: Graph, artifact: bytes, constants: Mapping[str, Tensor], device:
         try:
             return run(*inputs)
         finally:
-            buffers.trim()
+            buffers.trim(generous=copy)
 
     return engine

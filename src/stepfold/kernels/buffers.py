@@ -14,8 +14,8 @@ from torch import Tensor
 
 _ALIGNMENT = 16  # floats, a cache line
 _SMALL = 2**14  # floats; the C library recycles these well enough
-# What stays mapped between calls.
-_IDLE_FLOATS = 2**25
+# What may lie idle while a new block is mapped.
+_IDLE_FLOATS = 2**26
 
 _lock = threading.Lock()
 _blocks: list[tuple[int, int, torch.UntypedStorage]] = []  # size, handle, storage; smallest first
@@ -37,7 +37,7 @@ def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
         return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
     with _lock:
         for size, handle, storage in _blocks:
-            if count <= size <= 2 * count and _users(handle) == 1:
+            if count <= size <= 4 * count and _users(handle) == 1:
                 break
         else:
             _release(_IDLE_FLOATS)
@@ -47,10 +47,10 @@ def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
         return _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
 
 
-def trim(keep: int = _IDLE_FLOATS) -> None:
+def trim(generous: bool) -> None:
     """Give idle blocks back to the system, the largest first."""
     with _lock:
-        _release(keep)
+        _release(_IDLE_FLOATS if generous else _IDLE_FLOATS // 8)
 
 
 def _release(keep: int) -> None:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from stepfold.exporting import LOCK
 from stepfold.kernels.simd import INT
-from stepfold.tensors import address
+from stepfold.tensors import address, text_digest
 
 _SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
+_SOURCES = text_digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])[:12]
 
 
 @cache
@@ -38,6 +39,8 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
+        # Numba names its cache after the function, and watches only that function's file.
+        function.__qualname__ += f"_{_SOURCES}"
         self._function = function
         self._compiled: Any = None
 

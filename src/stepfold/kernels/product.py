@@ -55,13 +55,16 @@ def _write_tile(emit: Emitter, height: int, width: int, *operands: Any) -> None:
     cells = [(i, j) for i in range(height) for j in range(width)]
     sums = {cell: cgutils.alloca_once_value(builder, VECTOR(None)) for cell in cells}
     rows = [emit.offset(a, a_row, i) for i in range(height)]
-    with cgutils.for_range(builder, depth) as loop:
-        line = builder.gep(b, [builder.mul(loop.index, b_step)])
+    with emit.loop(depth) as index:
+        line = builder.gep(b, [builder.mul(index, b_step)])
         columns = [emit.load(emit.offset(line, LANES, j)) for j in range(width)]
-        upcoming = builder.gep(ahead, [builder.mul(loop.index, ahead_step)])
+        upcoming = builder.gep(ahead, [builder.mul(index, ahead_step)])
         for j in range(VECTORS // 2):
             emit.prefetch(emit.offset(upcoming, LINE, j))
-        along = builder.mul(loop.index, a_step)
+        along = builder.mul(index, a_step)
+        # The rows below are next: each step asks for a piece of one of them.
+        below = builder.mul(builder.add(builder.and_(index, INT(7)), INT(height)), a_row)
+        emit.prefetch(builder.gep(a, [builder.add(below, along)]))
         for i, row in enumerate(rows):
             value = emit.splat(builder.load(builder.gep(row, [along])))
             for j, column in enumerate(columns):

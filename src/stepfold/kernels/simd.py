@@ -3,9 +3,10 @@
 Kernels address memory by float: an address is the byte address divided by four, so that strides need no scaling.
 """
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -90,6 +91,17 @@ class Emitter:
         function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         self.builder.call(function, [pointer, INT32(0), INT32(2), INT32(1)])  # for reading, into L2
 
+    @contextlib.contextmanager
+    def loop(self, count: Any) -> Iterator[Any]:
+        """Count from zero in a loop that stays rolled. Unrolling a product spills its accumulators, at half the speed."""
+        builder, module = self.builder, self.builder.module
+        with cgutils.for_range(builder, count) as loop:
+            yield loop.index
+            last = builder.block
+        hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+        hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
+        last.terminator.set_metadata("llvm.loop", hints)
+
     def choose(self, relation: str, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
         return self.builder.select(self.builder.fcmp_ordered(relation, a, b), then, otherwise)
 
@@ -156,6 +168,20 @@ def maximum(emit: Emitter, a: Any, b: Any) -> Any:
 def absolute(emit: Emitter, a: Any) -> Any:
     return emit.call("fabs", a)
 
+
+def _across(combine: Callable[[Emitter, Any, Any], Any]) -> Any:
+    @instruction(types.float32, vector)
+    def reduce(emit: Emitter, value: Any) -> Any:
+        for shift in (LANES >> i for i in range(1, LANES.bit_length())):
+            turned = emit.builder.shuffle_vector(value, value, _BITS([i ^ shift for i in range(LANES)]))
+            value = combine(emit, value, turned)
+        return emit.builder.extract_element(value, INT32(0))
+
+    return reduce
+
+
+lane_sum = _across(lambda emit, a, b: emit.builder.fadd(a, b))
+lane_max = _across(lambda emit, a, b: emit.choose(">", a, b, a, b))
 
 # Beyond this, results are flushed to zero or held, which keeps slow subnormal numbers out of the products.
 _EXP_RANGE = 80

@@ -6,9 +6,9 @@ from stepfold.cost import flops
 from stepfold.lowering.attention import lower_attention
 from stepfold.lowering.convolution import lower_convolutions, pointwise_as_linear
 from stepfold.lowering.epilogue import fuse_epilogues, split_gated
-from stepfold.lowering.group_norm import lower_group_norms
 from stepfold.lowering.layers import MIN_FLOPS, Layer, choose_forms
-from stepfold.lowering.linear import lower_linears
+from stepfold.lowering.linear import lower_kept_products, lower_linears
+from stepfold.lowering.norms import lower_group_norms, lower_layer_norms
 from stepfold.lowering.sharing import share_batch_halves
 from stepfold.passes import Rewrites
 from stepfold.passes.projections import fuse_projections
@@ -23,10 +23,12 @@ def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
     layers: list[Layer] = []
     rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)
     rewrites.apply("epilogue", split_gated, graph)
-    rewrites.apply("group_norm", lower_group_norms, graph)
+    rewrites.apply("norms", lower_group_norms, graph)
+    rewrites.apply("norms", lower_layer_norms, graph)
     rewrites.apply("convolution", pointwise_as_linear, graph)
     rewrites.apply("convolution", lower_convolutions, graph, layers, rewrites.skip)
-    rewrites.apply("linear", lower_linears, graph, layers)
+    rewrites.apply("linear", lower_linears, graph, layers, "strassen" not in rewrites.skip)
+    rewrites.apply("linear", lower_kept_products, graph)
     rewrites.counts.update(choose_forms(graph, layers, rewrites.budget))
     rewrites.apply("attention", lower_attention, graph, "prune_keys" not in rewrites.skip)
     rewrites.apply("epilogue", fuse_epilogues, graph)

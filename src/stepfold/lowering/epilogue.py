@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from stepfold.graph import arguments, aten, calls, emit, spec, substitute
 from stepfold.kernels.convolution import convolve
+from stepfold.kernels.layer_norm import layer_norm
 from stepfold.kernels.linear import linear
 from stepfold.lowering.layers import is_plain, nodes_calling
 
@@ -43,8 +44,8 @@ def split_gated(graph: Graph) -> int:
 
 def fuse_epilogues(graph: Graph) -> int:
     count = 0
-    for node in [node for node in graph.nodes if calls(node, linear, convolve)]:
-        steps = ("activation", "factor", "addend") if node.target is linear else ("addend",)
+    for node in [node for node in graph.nodes if calls(node, linear, layer_norm, convolve)]:
+        steps = ("addend",) if node.target is convolve else ("activation", "factor", "addend")
         for name in steps:
             reader = _only_reader(node)
             operand = _activation(reader) if name == "activation" else _operand(node, reader, name)

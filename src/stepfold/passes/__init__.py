@@ -17,14 +17,17 @@ OPTIONAL = (
     "share_batch",
     "fuse_projections",
     "linear",
+    "strassen",
     "convolution",
     "winograd",
     "upsample",
-    "group_norm",
+    "norms",
     "attention",
     "prune_keys",
     "epilogue",
 )
+# These round more than the original does, so they are the first to go if an engine fails its check.
+REASSOCIATING = frozenset({"winograd", "strassen"})
 
 
 @dataclass

@@ -1,14 +1,16 @@
-"""Split a group norm into measuring, and a scale and shift that a convolution can absorb. Images become channels-last."""
+"""Run normalisations on kernels whose neighbours can join in."""
 
 from torch.fx import Graph
 
 from stepfold.graph import arguments, aten, emit, spec, substitute
 from stepfold.kernels.group_norm import apply, channels_last, measure
+from stepfold.kernels.layer_norm import layer_norm
 from stepfold.kernels.simd import LANES
 from stepfold.lowering.layers import dense, is_plain, nodes_calling
 
 
 def lower_group_norms(graph: Graph) -> int:
+    """Split each into measuring, and a scale and shift that a convolution can absorb. Images become channels-last."""
     count = 0
     for node in nodes_calling(graph, aten.group_norm.default):
         given, like = arguments(node), spec(node)
@@ -24,4 +26,16 @@ def lower_group_norms(graph: Graph) -> int:
         result = emit(node, apply, x, norm, like=spec(x))
         substitute(node, result if len(like.shape) == 4 else emit(node, aten.select.int, result, 2, 0, like=like))
         count += 1
+    return count
+
+
+def lower_layer_norms(graph: Graph) -> int:
+    count = 0
+    for node in nodes_calling(graph, aten.layer_norm.default):
+        given = arguments(node)
+        x, shape = given["input"], given["normalized_shape"]
+        if is_plain(x, given["weight"], given["bias"]) and len(shape) == 1 and shape[0] % LANES == 0:
+            affine = dense(node, given["weight"]), dense(node, given["bias"])
+            substitute(node, emit(node, layer_norm, x, *affine, given["eps"], like=spec(node)))
+            count += 1
     return count
