@@ -78,7 +78,9 @@ class Family:
         return self.plans[capture]
 
     def is_current(self, plan: Plan | None, live: Collection[str]) -> bool:
-        return plan is not None and self.plans.get(plan.capture) is plan and plan.roles == self.roles and plan.live == live
+        return (
+            plan is not None and self.plans.get(plan.capture) is plan and plan.roles == self.roles and plan.live == live
+        )
 
     def review_roles(self, plan: Plan, sizes: Mapping[str, int], held: Callable[[], int]) -> None:
         """Now and then, see whether the latest calls show a better way to cut the graph."""

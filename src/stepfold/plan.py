@@ -51,7 +51,9 @@ class Plan:
         self._room = (machine.available(self.device) + held) // 2
         self.memory, self.skip = options.memory, options.skip  # Either is tightened if an engine fails.
         weight_bytes = Part("whole", graph).weight_bytes
-        self.kept_bytes = min(self._room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
+        self.kept_bytes = min(
+            self._room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes)))
+        )
 
         self.rewrites = Rewrites(options.skip, min(self._room, self._share(weight_bytes) + machine.FLOORS[self.memory]))
         self.rewrites.apply("remove_identities", remove_identities, graph)

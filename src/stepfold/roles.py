@@ -16,7 +16,9 @@ class History:
     """The values of the latest calls' inputs."""
 
     def __init__(self, call: Call) -> None:
-        self._names = [f"input_{i}" for i in range(len(call.tensors))] + [f"argument_{i}" for i in range(len(call.numbers))]
+        self._names = [f"input_{i}" for i in range(len(call.tensors))] + [
+            f"argument_{i}" for i in range(len(call.numbers))
+        ]
         # A timestep is one number, or one for each item of the batch.
         self._scalar = [t.ndim == 0 or t.numel() == len(t) for t in call.tensors] + [True] * len(call.numbers)
         self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)

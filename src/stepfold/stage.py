@@ -101,14 +101,20 @@ class Stage(Transparent):
             work_saved=self._skipped_work / max(1, self._work),
             extra_bytes=self.tuner.engines.nbytes,
             parts={part.name: choice.backend for part, choice in choices.items()},
-            trials={f"{p.name}: {name}": result for p, choice in choices.items() for name, result in choice.trials.items()},
+            trials={
+                f"{p.name}: {name}": result for p, choice in choices.items() for name, result in choice.trials.items()
+            },
         )
 
     def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | Pending | Decline:
         self.tuner = self.tuner or Tuner(self.module, self.method, self.options, self.tally)
         try:
             call = Call(args, kwargs)
-            if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or not all(map(_is_plain, call.tensors)):
+            if (
+                torch.jit.is_tracing()
+                or torch._C._are_functorch_transforms_active()
+                or not all(map(_is_plain, call.tensors))
+            ):
                 return Decline("it is being traced, or was given a tensor that is not an ordinary dense one")
             if torch.is_grad_enabled() and any(
                 tensor.requires_grad for tensor in (*call.tensors, *self.tuner.tracker.current().walk.tensors)
@@ -176,7 +182,9 @@ class Stage(Transparent):
         if decline.reason:
             self.tally.backend, self.tally.reason = "eager", decline.reason
         if decline.fault and self.options.strict:
-            raise StageError(f"{self.tally.name} cannot run on an engine: {decline.reason}. Without strict=True it falls back")
+            raise StageError(
+                f"{self.tally.name} cannot run on an engine: {decline.reason}. Without strict=True it falls back"
+            )
         self.tally.eager_calls += 1
         if decline.fault and not _context.after_fault and not self._warned:
             self._warned = True

@@ -48,7 +48,9 @@ class Tracker:
         self._last = state.structure, state.values, numbers
         same = structure == state.structure
         self._edits_in_a_row = self._edits_in_a_row + 1 if same and values != state.values else 0
-        moved = {name for name in settled if previous.get(name) != numbers[name]} if same and previous != numbers else set()
+        moved = (
+            {name for name in settled if previous.get(name) != numbers[name]} if same and previous != numbers else set()
+        )
         self._moves.append(moved)
         self.live |= {name for name in moved if sum(name in names for names in self._moves) >= _RESTLESS}
 

@@ -235,7 +235,9 @@ class Tuner:
         factor, slack = _EAGER_MARGIN
         if self._options.backend == "auto" and not plan.raced and seconds > factor * seen.seconds + slack:
             with seen.random_state.replayed() if plan.step.random else contextlib.nullcontext():
-                eager, seconds = race([partial(_repeat, original, call), partial(run.outputs, recall=False)], call.tensors)
+                eager, seconds = race(
+                    [partial(_repeat, original, call), partial(run.outputs, recall=False)], call.tensors
+                )
             plan.raced = True
             if seconds > factor * eager + slack:
                 plan.verdict = f"it takes {eager * 1e3:.1f} ms, and the engine {seconds * 1e3:.1f} ms"

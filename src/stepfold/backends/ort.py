@@ -95,7 +95,9 @@ class _Session:
         return dense
 
 
-def _make_initializers(model: onnx.ModelProto, tensors: Mapping[str, Tensor], types: Mapping[str, int]) -> dict[str, Any]:
+def _make_initializers(
+    model: onnx.ModelProto, tensors: Mapping[str, Tensor], types: Mapping[str, int]
+) -> dict[str, Any]:
     """Turn graph inputs into initializers, and return the values of the external ones."""
     runtime = require("onnxruntime")
     remaining = [item for item in model.graph.input if item.name not in tensors]

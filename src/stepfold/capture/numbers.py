@@ -49,7 +49,9 @@ class Numbers(TorchFunctionMode):
             if spelled or (filled and not _mentions_number(args[0])):
                 like = func(*tree_map(lambda item: item.value if type(item) is Number else item, args), **kwargs)
                 stacked = torch.stack([item.tensor() for item in items]).reshape(like.shape) if spelled else None
-                return (args[1].tensor() if stacked is None else stacked).to(like.device, like.dtype).expand_as(like) + 0
+                return (args[1].tensor() if stacked is None else stacked).to(like.device, like.dtype).expand_as(
+                    like
+                ) + 0
         return func(*_pin_all(args), **{key: _pin_all(value) for key, value in kwargs.items()})
 
 

@@ -12,7 +12,22 @@ from torch import Tensor
 from stepfold.kernels import buffers
 from stepfold.kernels.launch import Kernel, at, bits, unbits, unpack
 from stepfold.kernels.product import LINE, multiply
-from stepfold.kernels.simd import LANES, PANEL, ROWS, exp, fma, helper, load, maximum, prefetch, read, splat, store, transpose, write
+from stepfold.kernels.simd import (
+    LANES,
+    PANEL,
+    ROWS,
+    exp,
+    fma,
+    helper,
+    load,
+    maximum,
+    prefetch,
+    read,
+    splat,
+    store,
+    transpose,
+    write,
+)
 
 _KEYS = 16 * ROWS  # scored at a time
 # A score this far below the best has a weight of exactly zero in single precision.
@@ -65,7 +80,9 @@ def _copy_transposed(source: int, source_step: int, target: int, target_step: in
     for i in range(0, rows, LANES):
         for j in range(0, columns, LANES):
             row, column = min(i, rows - LANES), min(j, columns - LANES)
-            transpose(source + row * source_step + column, source_step, target + column * target_step + row, target_step)
+            transpose(
+                source + row * source_step + column, source_step, target + column * target_step + row, target_step
+            )
 
 
 @helper

@@ -67,7 +67,10 @@ def convolve(
     tiles = batch * -(-rows // tile) * -(-columns // tile)
     blocks, shares = schedule(tiles, points, outputs, stored, threads)
     most = -(-tiles // blocks)
-    size = points * (most * (channels + _CHUNK + PANEL) + channels + 4 * LINE + _CHUNK * PANEL) + (9 * _CHUNK + _MAX_PATCH) * _PATCH_CHUNK
+    size = (
+        points * (most * (channels + _CHUNK + PANEL) + channels + 4 * LINE + _CHUNK * PANEL)
+        + (9 * _CHUNK + _MAX_PATCH) * _PATCH_CHUNK
+    )
     out, scratch = buffers.empty((batch, rows, columns, outputs)), buffers.empty((threads * size,))
     epilogue, _alive = describe(out, bias, "none", None, None if addend is None else addend.permute(0, 2, 3, 1))
     step = tile // 2 if scheme.upsamples else tile * stride
@@ -81,7 +84,9 @@ def convolve(
 
 
 @helper
-def _transform_kernels(index: int, source: int, row: int, vectors: int, count: int, spare: int, target: int, step: int) -> None:
+def _transform_kernels(
+    index: int, source: int, row: int, vectors: int, count: int, spare: int, target: int, step: int
+) -> None:
     """Transform a panel's kernels for `count` input channels. Each point's go `step` floats after the last one's."""
     for j in range(vectors):
         pack_panel(source + j * LANES * row, row, 1, 9 * count, spare)
@@ -96,7 +101,10 @@ def _store_kernels(begin: int, end: int, context: int) -> None:
     for column in range(panels * begin // threads * PANEL, panels * end // threads * PANEL, PANEL):
         vectors = min(PANEL, outputs - column) // LANES
         for channel in range(0, inputs, _CHUNK):
-            source, target = weight + (column * inputs + channel) * 9, stored + column * points * inputs + channel * PANEL
+            source, target = (
+                weight + (column * inputs + channel) * 9,
+                stored + column * points * inputs + channel * PANEL,
+            )
             count = min(_CHUNK, inputs - channel)
             _transform_kernels(index, source, 9 * inputs, vectors, count, spare, target, inputs * PANEL)
 
@@ -162,7 +170,10 @@ def _convolve(begin: int, end: int, context: int) -> None:
             vectors = min(PANEL - within, stop - column) // LANES
             if stored:
                 for p in range(points):
-                    a, b = inputs + p * input_step, weight + ((column - within) * points + p * PANEL) * channels + within
+                    a, b = (
+                        inputs + p * input_step,
+                        weight + ((column - within) * points + p * PANEL) * channels + within,
+                    )
                     ahead = b - within + channels * PANEL
                     multiply(count, vectors, channels, a, spacing, 1, b, PANEL, sums + p * sum_step, 0, ahead)
             else:

@@ -79,7 +79,17 @@ def _write_tile(emit: Emitter, height: int, width: int, *operands: Any) -> None:
 
 @helper
 def multiply(
-    rows: int, vectors: int, depth: int, a: int, a_row: int, a_step: int, b: int, b_step: int, c: int, add: int, ahead: int
+    rows: int,
+    vectors: int,
+    depth: int,
+    a: int,
+    a_row: int,
+    a_step: int,
+    b: int,
+    b_step: int,
+    c: int,
+    add: int,
+    ahead: int,
 ) -> None:
     """Compute c[rows, PANEL] = a[rows, depth] @ b[depth, vectors * LANES], plus c itself if `add`.
 

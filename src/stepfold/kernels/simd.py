@@ -30,7 +30,6 @@ VECTOR = ir.VectorType(FLOAT, LANES)
 _BITS = ir.VectorType(INT32, LANES)
 
 
-
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function for kernels to call, once, whatever literals they pass it."""
 
@@ -224,5 +223,10 @@ def _define(function: Any, name: str) -> None:
     lower_builtin(function, vector, vector)(lambda _, builder, __, values: getattr(builder, name)(*values))
 
 
-for _function, _name in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+for _function, _name in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
     _define(_function, _name)

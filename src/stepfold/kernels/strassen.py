@@ -65,8 +65,12 @@ def multiply_pair(x: int, spacing: int, half: int, depth: int, sums: int, weight
         multiply(half, v, n, a22, spacing, 1, _add(b21, -1.0, b11, count, mixed), PANEL, out + 3 * size, k, 0)
         multiply(half, v, n, s + 3 * step, row, 1, _add(b11, 1.0, b12, count, mixed), PANEL, out + 5 * size, k, 0)
         multiply(half, v, n, s, row, 1, _add(b11, 1.0, b22, count, mixed), PANEL, out, k, b11 + onward)
-        multiply(half, v, n, s + 4 * step, row, 1, _add(b21, 1.0, b22, count, mixed), PANEL, out + 6 * size, k, b21 + onward)
-        multiply(half, v, n, a11, spacing, 1, _add(b12, -1.0, b22, count, mixed), PANEL, out + 2 * size, k, b12 + onward)
+        multiply(
+            half, v, n, s + 4 * step, row, 1, _add(b21, 1.0, b22, count, mixed), PANEL, out + 6 * size, k, b21 + onward
+        )
+        multiply(
+            half, v, n, a11, spacing, 1, _add(b12, -1.0, b22, count, mixed), PANEL, out + 2 * size, k, b12 + onward
+        )
         multiply(half, v, n, s + 2 * step, row, 1, b22, PANEL, out + 4 * size, k, b22 + onward)
     for i in range(out, out + size, LANES):
         m1, m2, m3, m4, m5 = load(i), load(i + size), load(i + 2 * size), load(i + 3 * size), load(i + 4 * size)

@@ -101,7 +101,9 @@ def _forms(schemes: list[Scheme], shape: tuple[int, ...], channels: int, activat
         for stored in (False, True):
             cost = estimate(scheme, shape, channels, activate, stored)
             layout = (-(-shape[1] // PANEL), scheme.points, channels, PANEL)
-            yield Form(cost, {"index": index, "stored": stored}, labels, (store_kernels, index) if stored else (), layout)
+            yield Form(
+                cost, {"index": index, "stored": stored}, labels, (store_kernels, index) if stored else (), layout
+            )
 
 
 def _candidates(graph: Graph, size: int) -> Iterator[tuple[Node, dict[str, Any]]]:

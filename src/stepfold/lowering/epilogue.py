@@ -34,7 +34,16 @@ def split_gated(graph: Graph) -> int:
         for half in sorted(halves, key=gates.__contains__):
             start = half.args[1] % 2 * width
             parts = [
-                item and emit(node, aten.slice.Tensor, item, 0, start, start + width, like=spec(item).reshaped(width, *spec(item).shape[1:]))
+                item
+                and emit(
+                    node,
+                    aten.slice.Tensor,
+                    item,
+                    0,
+                    start,
+                    start + width,
+                    like=spec(item).reshaped(width, *spec(item).shape[1:]),
+                )
                 for item in (weight, bias)
             ]
             substitute(half, emit(node, aten.linear.default, x, *parts, like=like))

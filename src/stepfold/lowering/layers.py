@@ -92,7 +92,9 @@ def _apply(node: Node, form: Form) -> None:
 def is_strided(weight: Node) -> bool:
     """Tell whether a view of a weight may have gaps, which a kernel cannot read."""
     whole_rows = weight.target is aten.slice.Tensor and weight.args[1] == 0
-    return not (is_computed(weight) or weight.op == "placeholder" or weight.target is aten.reshape.default or whole_rows)
+    return not (
+        is_computed(weight) or weight.op == "placeholder" or weight.target is aten.reshape.default or whole_rows
+    )
 
 
 def is_plain(*values: Any) -> bool:

@@ -6,7 +6,18 @@ from stepfold.cost import flops
 from stepfold.graph import arguments, aten, emit, source, spec, substitute
 from stepfold.kernels.linear import BLOCK_ROWS, linear, pack, pack_once, suits_strassen
 from stepfold.kernels.simd import LANES, PANEL
-from stepfold.lowering.layers import BYTE, MIN_FLOPS, Form, Layer, dense, is_plain, nodes_calling, padded, round_up, trimmed
+from stepfold.lowering.layers import (
+    BYTE,
+    MIN_FLOPS,
+    Form,
+    Layer,
+    dense,
+    is_plain,
+    nodes_calling,
+    padded,
+    round_up,
+    trimmed,
+)
 from stepfold.passes.dependence import weights_only
 
 # With few rows a layer's time goes to reading its weights, as if it had this many.
@@ -46,7 +57,12 @@ def lower_kept_products(graph: Graph) -> int:
     count = 0
     for node in (*nodes_calling(graph, aten.bmm.default), *nodes_calling(graph, aten.matmul.default)):
         x, matrix = node.args
-        if matrix.op != "placeholder" or source(matrix) != "value" or not is_plain(x, matrix) or flops(node) < MIN_FLOPS:
+        if (
+            matrix.op != "placeholder"
+            or source(matrix) != "value"
+            or not is_plain(x, matrix)
+            or flops(node) < MIN_FLOPS
+        ):
             continue
         *batch, inputs, outputs = (1, *spec(matrix).shape)
         if batch and spec(matrix).numel == inputs * outputs and spec(node).shape == (*spec(x).shape[:-1], outputs):

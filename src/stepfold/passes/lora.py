@@ -60,7 +60,12 @@ def _is_side_branch(base: Any, up: Any, fixed: set[Node]) -> bool:
     if not calls(base, aten.linear.default, aten.conv2d.default) or not calls(up, base.target):
         return False
     down = up.args[0]
-    if not calls(down, base.target) or down.args[0] is not base.args[0] or len(base.users) > 1 or spec(up) != spec(base):
+    if (
+        not calls(down, base.target)
+        or down.args[0] is not base.args[0]
+        or len(base.users) > 1
+        or spec(up) != spec(base)
+    ):
         return False
     layer, first, second = map(arguments, (base, down, up))
     weights = [item["weight"] for item in (layer, first, second)]
@@ -79,7 +84,9 @@ def _is_side_branch(base: Any, up: Any, fixed: set[Node]) -> bool:
 
 def _geometry(convolution: dict[str, Any]) -> list[Any]:
     values = [convolution[name] for name in _GEOMETRY]
-    return [value if isinstance(value, int) else set(value) if len(set(value)) == 1 else tuple(value) for value in values]
+    return [
+        value if isinstance(value, int) else set(value) if len(set(value)) == 1 else tuple(value) for value in values
+    ]
 
 
 def _merge(total: Node, base: Any, up: Any, factors: list[Any]) -> Node:

@@ -23,7 +23,9 @@ def fuse_projections(graph: Graph, budget: int, max_rows: float) -> int:
         if node in fixed or weight not in fixed or len(spec(weight).shape) != 2:
             continue
         outputs = spec(weight).shape[0]
-        if (bias is None or (bias in fixed and spec(bias).shape == (outputs,))) and spec(node).numel <= max_rows * outputs:
+        if (bias is None or (bias in fixed and spec(bias).shape == (outputs,))) and spec(
+            node
+        ).numel <= max_rows * outputs:
             siblings[given["input"], bias is None].append(node)
     fused = 0
     for layers in siblings.values():
@@ -45,7 +47,9 @@ def _fuse(layers: list[Any]) -> None:
             return None
         for piece in pieces:
             _move_before(piece, first)
-        return emit(first, aten.cat.default, pieces, like=spec(pieces[0]).reshaped(sum(widths), *spec(pieces[0]).shape[1:]))
+        return emit(
+            first, aten.cat.default, pieces, like=spec(pieces[0]).reshaped(sum(widths), *spec(pieces[0]).shape[1:])
+        )
 
     like = spec(first).reshaped(*spec(first).shape[:-1], sum(widths))
     joint = emit(first, aten.linear.default, first.args[0], join("weight"), join("bias"), like=like)

@@ -22,7 +22,11 @@ def source_digest(module_name: str) -> str:
 @lru_cache(maxsize=4096)
 def code_digest(code: CodeType) -> str:
     constants = [
-        code_digest(item) if isinstance(item, CodeType) else sorted(map(repr, item)) if type(item) is frozenset else item
+        code_digest(item)
+        if isinstance(item, CodeType)
+        else sorted(map(repr, item))
+        if type(item) is frozenset
+        else item
         for item in code.co_consts
     ]
     return text_digest(code.co_code, code.co_names, constants)

@@ -1,0 +1,5 @@
+import sys
+
+from stepfold.cli import main
+
+sys.exit(main())

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--write-docs", action="store_true", help="rewrite the table in docs/models.md")
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    """Every test has an empty store, a seeded random stream, and gradients off."""
+    monkeypatch.setenv("STEPFOLD_CACHE", str(tmp_path / "store"))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield tmp_path / "store"
