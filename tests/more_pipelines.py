@@ -57,10 +57,10 @@ def sd15_two_controlnets():
 
 def load_ip_adapter(pipe):
     """Give a tiny SD 1.5 a random IP-Adapter and its image encoder."""
-    config = tf.CLIPVisionConfig(**LAYERS, image_size=16, patch_size=8, projection_dim=8)
+    config = tf.CLIPVisionConfig(**LAYERS, image_size=32, patch_size=8, projection_dim=8)
     pipe.register_modules(
         image_encoder=tf.CLIPVisionModelWithProjection(config).eval(),
-        feature_extractor=tf.CLIPImageProcessorPil(size=16, crop_size=16),
+        feature_extractor=tf.CLIPImageProcessorPil(size=32, crop_size=32),
     )
     projection = df.models.embeddings.ImageProjection(8, WIDTH, 4).state_dict()
     cross = [name.removesuffix(".processor") for name in pipe.unet.attn_processors if "attn2" in name]

@@ -110,7 +110,7 @@ def test_awkward_operations_and_results(backend, device):
     for i in range(5):
         inputs = torch.randn(3, 8, device=device), torch.tensor(i, device=device)
         torch.testing.assert_close(fast(*inputs), reference(*inputs))
-    assert only(fast).engine_calls == 3
+    assert only(fast).engine_calls == (5 if backend == "torch" else 3)
 
 
 def test_low_memory_reads_the_weights_in_place(backend, device):

@@ -148,7 +148,7 @@ def test_a_number_that_changes_at_each_step_needs_no_build(use, kind):
     for step in range(20):
         x = torch.randn(3, 8)
         torch.testing.assert_close(fast(x, kind(step)), reference(x, kind(step)))
-    assert (only(fast).engine_calls, only(fast).builds) == (18, 2 if use == "branch" else 1)
+    assert (only(fast).engine_calls, only(fast).builds) == (20, 2 if use == "branch" else 1)
 
 
 def test_an_attribute_that_changes_at_each_step_becomes_an_input():
@@ -171,7 +171,7 @@ def test_a_number_whose_value_the_code_needs_costs_a_bounded_number_of_builds():
 
 def test_size_guards_are_enforced():
     fast, reference = pair(
-        Function(lambda m, x: nn.functional.pad(m.layer(x), (0, 0, 0, 12 - len(x))) if len(x) < 12 else x * 2)
+        Function(lambda m, x: nn.functional.pad(m.layer(x), (0, 0, 0, 12 - x.shape[0])) if x.shape[0] < 12 else x * 2)
     )
     for rows in (5, 6, 7, 16, 11, 12, 1, 30):
         for x in torch.randn(2, rows, 8):

@@ -22,7 +22,7 @@ def test_the_trained_ddpm_gives_the_original_pictures(tmp_path, capsys):
     assert main(["generate", DDPM, "--steps", "10", "--seed", "4", "--count", "2", "--out", str(tmp_path / "out")]) == 0
     printed = capsys.readouterr()
     assert "unet: capturing" in printed.err
-    assert printed.out.splitlines()[-1].split()[:5] == ["unet", "torch", "18", "2", "1"]
+    assert printed.out.splitlines()[-1].split()[:5] == ["unet", "torch", "20", "0", "1"]
     pipe = diffusers.DiffusionPipeline.from_pretrained(DDPM)
     expected = pipe(num_inference_steps=10, generator=torch.Generator().manual_seed(5)).images[0]
     assert np.abs(np.asarray(Image.open(tmp_path / "out" / "seed-5.png"), int) - np.asarray(expected)).max() <= 1
@@ -69,7 +69,8 @@ def test_a_picture_is_never_overwritten(folder, tmp_path):
 )
 def test_a_mistake_gets_one_clear_line(folder, arguments, message, capsys):
     assert main(["generate", *(item.format(folder=folder) for item in arguments)]) != 0
-    (line,) = capsys.readouterr().err.strip().splitlines()
+    *loading, line = capsys.readouterr().err.strip().splitlines()
+    assert all(not text or "%|" in text for text in loading)  # progress bars
     assert line.startswith("stepfold: ") and message in line
 
 

@@ -88,7 +88,7 @@ def test_an_engine_that_overflows_later_is_overruled(monkeypatch):
 
 
 def test_warmup_finds_an_engine_that_is_wrong_only_at_the_end_of_the_loop(monkeypatch):
-    spoil(monkeypatch, lambda output, inputs: output + float(inputs[0].ndim == 0 and inputs[0] == 7))
+    spoil(monkeypatch, lambda output, inputs: output + float(any(x.ndim == 0 and x == 7 for x in inputs)))
     fast, reference = pair(Denoiser(), strict=False)
     with pytest.warns(stepfold.FallbackWarning, match="differs"):
         report = stepfold.warmup(fast, lambda seed: sample(fast, seed, steps=8))

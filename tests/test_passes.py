@@ -66,7 +66,7 @@ def test_split_keeps_values_whichever_inputs_change(seed):
         for i in (0, 1) if call < 3 else rng.sample(range(3), rng.randrange(3)):
             inputs[i] = torch.randn_like(inputs[i])
         assert error(fast(*inputs), reference(*inputs)) < 1e-6
-    assert only(fast).engine_calls == 5
+    assert only(fast).engine_calls == 7
     *hoisted, step = fast.forward.tuner.latest.plan.parts
     assert hoisted
     for part in hoisted:
@@ -153,7 +153,7 @@ def test_near_misses_of_the_convolution_passes():
         (lambda x, w: F.conv2d(x.repeat(1, 2, 1, 1), w, groups=2), "convolution"),
         (lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2.0, mode="bilinear"), w, padding=1), "upsample"),
         (lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2.03), w, padding=1), "upsample"),
-        (lambda x, w: F.conv2d(F.pad(x, (1, 1, 1, 1), mode="circular"), w) + x[:, :, :, :1], "epilogue"),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 1, 1, 1), mode="circular"), w) + x[:, :, :1], "epilogue"),
     ):
         assert absent not in rewrite(Formula(function, shape), x)
 

@@ -9,6 +9,7 @@ import weakref
 import diffusers
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers.models.attention_processor import AttnProcessor
 from helpers import agree, error, stages
 from more_pipelines import PIPELINES, load_ip_adapter
@@ -34,7 +35,6 @@ class Twins:
 
     def check(self, limit=1e-4, **overrides):
         """Assert that the result is right, and differs from the last one."""
-        self.call(self.fast, 1, **overrides)  # A stage with new arguments is watched for two calls.
         result = agree(self.fast, self.plain, lambda pipe: self.call(pipe, 0, **overrides), limit)
         assert result.shape != self.last.shape or not torch.allclose(result.float(), self.last.float(), atol=1e-5)
         self.last = result
@@ -270,7 +270,7 @@ def test_model_offloading(first):
 def test_streamed_weights_run_the_original_code(kind):
     twins = Twins(strict=False)
     if kind == "sequential":
-        twins.fast.enable_sequential_cpu_offload(device="cpu")
+        cpu_offload(twins.fast.unet, torch.device("cpu"))
     else:
         twins.fast.unet.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
     with pytest.warns(stepfold.FallbackWarning, match="offloading"):

@@ -59,10 +59,10 @@ def test_wrong_roles_are_corrected():
     fast, reference = pair(Denoiser())
     for seed in range(4):
         sample(fast, seed, steps=1)
-    assert "conditioning" not in only(fast).parts
+    assert "timestep" not in only(fast).parts
     for seed in range(4):
         agree(fast, reference, lambda model, seed=seed: sample(model, seed, steps=12))
-    assert "conditioning" in only(fast).parts
+    assert set(only(fast).parts) == {"conditioning", "timestep", "step"}
 
 
 def test_random_operations_run_every_time_on_the_original_stream():
@@ -120,4 +120,4 @@ def test_a_loop_in_forward_leaves_the_stages_to_its_submodules():
     for _ in range(3):
         inputs = torch.randn(2, 6, 16), torch.randn(2, 5, 16)
         assert error(fast(*inputs), reference(*inputs)) < 1e-5
-    assert (only(fast).name, only(fast).engine_calls) == ("denoiser", 6)
+    assert (only(fast).name, only(fast).engine_calls) == ("denoiser", 8)

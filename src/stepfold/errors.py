@@ -26,6 +26,8 @@ class FallbackWarning(UserWarning):
 
 def summarise(error: BaseException) -> str:
     """Return one line that says what went wrong."""
+    while error.__cause__ and type(error).__module__.startswith("torch.onnx"):  # Its own text only lists next steps.
+        error = error.__cause__
     line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return line if isinstance(error, StepfoldError) else f"{type(error).__name__}: {line[:300]}"
 

@@ -9,7 +9,7 @@ from stepfold.calls import Call
 from stepfold.capture import Capture
 from stepfold.options import Options
 from stepfold.passes.dependence import Role
-from stepfold.plan import Plan
+from stepfold.plan import FIRST_CHOICE, Plan
 from stepfold.roles import CALLS_TO_LEARN, WINDOW, History
 from stepfold.tensors import text_digest
 
@@ -20,13 +20,14 @@ _WORTH_REVISING = 0.02
 
 
 class Family:
-    def __init__(self, identity: object, call: Call, options: Options) -> None:
+    def __init__(self, identity: object, call: Call, options: Options, roles: dict[str, Role] | None) -> None:
+        """`roles` are those of the same calls before the stage changed, if there were any."""
         self._options = options
         self._key = text_digest("captures", __version__, torch.__version__, identity)
-        captures, roles = options.store.get_json(self._key) or ([], None)
+        captures, saved = options.store.get_json(self._key) or ([], None)
         self.captures = [Capture.from_json(item) for item in captures]
         self.stored = set(self.captures)  # made by another process, perhaps from other code
-        self.roles = None if roles is None else {name: Role(value) for name, value in roles.items()}
+        self.roles = roles if saved is None else {name: Role(value) for name, value in saved.items()}
         self.history = History(call)
         self.plans: dict[Capture, Plan] = {}
         self.failures: list[str] = []
@@ -38,8 +39,9 @@ class Family:
 
     @property
     def is_learning(self) -> bool:
-        """A stage that seems to sit in a loop is watched before anything is built for it."""
-        return self.roles is None and self.history.suggests_loop and self.history.count < CALLS_TO_LEARN
+        """Where a second plan would mean a second build, a stage that seems to sit in a loop is watched first."""
+        builds = self._options.backend not in ("auto", FIRST_CHOICE)
+        return builds and self.roles is None and self.history.suggests_loop and self.history.count < CALLS_TO_LEARN
 
     def find(self, call: Call, numbers: Mapping[str, float]) -> Capture | None:
         fitting = (item for item in self.captures if item.bind(call.tensors) is not None and item.accepts(numbers))
@@ -93,7 +95,8 @@ class Family:
         if roles is None or roles == self.roles or not (first or roles == previous) or roles == self._rejected:
             return
         other = Plan(plan.capture, roles, plan.live, self._options, held())
-        if other.work_per_step(roles, sizes) > (1 - _WORTH_REVISING) * plan.work_per_step(roles, sizes):
+        worth = 0 if first and self.history.suggests_loop else _WORTH_REVISING
+        if other.work_per_step(roles, sizes) >= (1 - worth) * plan.work_per_step(roles, sizes):
             self._rejected = roles
             return
         self.roles, self.plans = roles, {plan.capture: other}

@@ -16,6 +16,7 @@ from stepfold.passes import Rewrites
 from stepfold.passes.dependence import Role
 from stepfold.passes.frames import flatten_single_frames
 from stepfold.passes.lora import merge_lora
+from stepfold.passes.ranks import add_attention_axes
 from stepfold.passes.simplify import merge_duplicates, remove_identities
 from stepfold.passes.split import Part, split
 from stepfold.tensors import text_digest
@@ -58,6 +59,7 @@ class Plan:
         self.rewrites = Rewrites(options.skip, min(self._room, self._share(weight_bytes) + machine.FLOORS[self.memory]))
         self.rewrites.apply("remove_identities", remove_identities, graph)
         self.rewrites.apply("merge_duplicates", merge_duplicates, graph)
+        self.rewrites.apply("attention_axes", add_attention_axes, graph)
         self.rewrites.apply("single_frame", flatten_single_frames, graph)
         numbers = {str(node.target) for node in placeholders(graph) if source(node) in ("argument", "attribute")}
         settled = {name for name in numbers - self.live if name.startswith("attribute")}

@@ -39,6 +39,12 @@ _context = _Context()
 class Stage(Transparent):
     """Stands in for one method of one module."""
 
+    # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
+    __slots__ = (
+        *("module", "method", "options", "enabled", "is_loop", "on_call", "tally", "tuner"),
+        *("_lock", "_warned", "_parameters", "_work", "_skipped_work", "__weakref__"),
+    )
+
     def __init__(self, module: nn.Module, method: str, name: str, options: Options, replaced: Any = None) -> None:
         self.module, self.method, self.options, self.replaced = module, method, options, replaced
         self.enabled = True

@@ -68,7 +68,7 @@ class Tuner:
         self._options, self._tally = options, tally
         self.tracker = Tracker(module, method)
         self.engines = Engines(tally, self._building)
-        self._families: OrderedDict[Hashable, Family] = OrderedDict()
+        self._families: OrderedDict[Any, Family] = OrderedDict()
         self._routes: OrderedDict[Hashable, list[Route]] = OrderedDict()
         self._failed: OrderedDict[Hashable, str] = OrderedDict()
         self._strikes: tuple[int, str, object] = (0, "", None)
@@ -87,7 +87,7 @@ class Tuner:
             return Decline(effect, fault=True, delegate=True)
         kinds = tuple((tensor.ndim, tensor.dtype, tensor.device) for tensor in call.tensors)
         identity = (state.structure, call.skeleton, kinds, autocast_state())
-        family = _touch(self._families, identity, lambda: Family(identity, call, self._options), MAX_FAMILIES)
+        family = _touch(self._families, identity, lambda: self._new_family(identity, call), MAX_FAMILIES)
         if family.is_loop or family.unfit:
             return Decline(family.unfit, fault=not family.is_loop, delegate=True, is_loop=family.is_loop)
         family.history.add(call)
@@ -154,6 +154,10 @@ class Tuner:
         if machine.is_exhausted(error):
             run.route.plan.memory = "low"
             self.engines.clear()
+
+    def _new_family(self, identity: tuple[Any, ...], call: Call) -> Family:
+        earlier = [family.roles for key, family in self._families.items() if key[1:] == identity[1:]]
+        return Family(identity, call, self._options, earlier[-1] if earlier else None)
 
     def _settled(self, numbers: Mapping[str, float]) -> tuple[str, ...]:
         return tuple(name for name in self.latest.plan.settled if name in numbers) if self.latest else ()

@@ -14,7 +14,7 @@ from stepfold.errors import StageError
 from stepfold.exporting import tracing
 from stepfold.expr import Expr, from_sympy, names
 from stepfold.graph import Spec, add_placeholder, aten, literal, placeholders, prune, substitute, symbolic
-from stepfold.tensors import memory
+from stepfold.tensors import address, memory
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BY_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset")
@@ -78,16 +78,20 @@ def _copy(graph: Graph, node: Node, twins: dict[Node, Any], constant: Tensor | N
 
 def _constants(program: ExportedProgram, weights: Sequence[Tensor]) -> dict[str, Any]:
     """Map each lifted constant to its value if the code spelled it out, or to the weight that it is."""
-    known = {id(tensor): f"weight_{i}" for i, tensor in enumerate(weights)}
+    known = {_place(tensor): f"weight_{i}" for i, tensor in enumerate(weights)}
     found: dict[str, Any] = {}
     for node in placeholders(program.graph):
         name = program.graph_signature.inputs_to_lifted_tensor_constants.get(node.name)
         if name is None:
             continue
-        found[name] = known.get(id(program.constants[name]), program.constants[name])
+        found[name] = known.get(_place(program.constants[name]), program.constants[name])
         if not isinstance(found[name], str) and any(u.target is not aten.lift_fresh_copy.default for u in node.users):
             raise StageError("it reads a tensor that is neither an argument nor an attribute; register it as a buffer")
     return found
+
+
+def _place(tensor: Any) -> tuple[Any, ...]:
+    return address(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _make_functional(program: ExportedProgram) -> ExportedProgram:

@@ -27,7 +27,8 @@ _IGNORED = libraries.INERT_ATTRIBUTES | {STAGES_ATTRIBUTE, *libraries.HOOK_ATTRI
 class Transparent:
     """A patched method, which stands for the instance attribute that it replaced, if there was one."""
 
-    replaced: Any = None
+    __slots__ = ("replaced",)
+    replaced: Any
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Walk:
         self._root, self._method, self._loose = root, method, loose
         self._seen: dict[int, tuple[int, Any]] = {}
         self._visit(root, "", False)
+        if self.managed:
+            self.obstacle = "an offloading or caching hook has to run between its layers"
 
     def _visit(self, value: Any, path: str, dials: bool) -> None:
         if value is None or isinstance(value, CONSTANTS):
@@ -147,8 +150,7 @@ class Walk:
                 self.tokens += [getattr(hook, "__qualname__", type(hook)) for hook in hooks.values()]
                 if module is not self._root and not all(map(libraries.is_traceable_hook, hooks.values())):
                     self.obstacle = f"{path[1:]} has a forward hook, which only the original code can call"
-        if module is not self._root and libraries.has_library_hook(module):
-            self.obstacle, self.managed = f"{path[1:]} has an offloading or caching hook", True
+        self.managed |= module is not self._root and libraries.has_library_hook(module)
         own = {
             key: value.replaced if isinstance(value, Transparent) else value
             for key, value in state.items()
