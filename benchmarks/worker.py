@@ -93,7 +93,7 @@ def _serve(connection: Connection, workload: Workload, contender: Contender) -> 
             try:
                 runner = runner or Runner(workload, contender)
                 reply = getattr(runner, method)(*args)
-            except Exception as error:  # noqa: BLE001 - any failure is a result of the race
+            except Exception as error:
                 traceback.print_exc()
                 reply = ContenderError(f"{type(error).__name__}: {error}".splitlines()[0])
             connection.send(reply)

@@ -7,7 +7,6 @@ import tempfile
 from typing import Any
 
 import stepfold
-
 from benchmarks.workloads import Workload
 
 

@@ -12,8 +12,8 @@ from stepfold.capture.convert import convert
 from stepfold.capture.numbers import Number, Numbers
 from stepfold.capture.record import Capture, number_names
 from stepfold.errors import StageError, summarise
-from stepfold.expr import Expr
 from stepfold.exporting import export_function
+from stepfold.expr import Expr
 from stepfold.graph_json import to_json
 from stepfold.watch import Snapshot
 

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types

@@ -15,7 +15,9 @@ def add_attention_axes(graph: Graph) -> int:
             while len((item := spec(given[name])).shape) < 4:
                 given[name] = emit(node, aten.unsqueeze.default, given[name], 0, like=item.reshaped(1, *item.shape))
         shape = (1,) * (4 - len(like.shape)) + like.shape
-        result = emit(node, node.target, *(given.pop(n) for n in ("query", "key", "value")), like=like.reshaped(*shape), **given)
+        result = emit(
+            node, node.target, *(given.pop(n) for n in ("query", "key", "value")), like=like.reshaped(*shape), **given
+        )
         substitute(node, emit(node, aten.squeeze.dims, result, tuple(range(4 - len(like.shape))), like=like))
         changed += 1
     return changed
