@@ -8,6 +8,7 @@ from helpers import Denoiser, Function, agree, error, only, pair, sample
 
 import stepfold
 from stepfold import backends
+from stepfold.options import Runtime
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=[NO_GPU, pytest.mark.gpu])]
@@ -21,7 +22,7 @@ def device(request):
 @pytest.fixture(params=backends.NAMES)
 def backend(request, device):
     try:
-        backends.get(request.param).probe(torch.device(device))
+        backends.get(request.param).probe(torch.device(device), Runtime.parse())
     except stepfold.StepfoldError as reason:
         pytest.skip(str(reason))
     return request.param

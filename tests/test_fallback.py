@@ -175,7 +175,7 @@ def test_auto_keeps_the_winner_of_a_trial_and_remembers_it(monkeypatch):
 
 
 def test_auto_keeps_the_original_where_that_is_faster(monkeypatch):
-    monkeypatch.setattr("stepfold.tune._EAGER_MARGIN", (0, 0))
+    monkeypatch.setattr("stepfold.checking.EAGER_MARGIN", (0, 0))
     fast, reference = pair(nn.Linear(8, 8))
     for x in torch.randn(2, 2, 8):
         assert torch.equal(fast(x), reference(x))

@@ -10,7 +10,7 @@ from more_pipelines import PIPELINES
 import stepfold
 
 TABLE = ROOT / "docs" / "models.md"
-ALSO = {"onnxruntime": ["sd15_controlnet", "anima", "flux", "pixart", "hunyuan_dit"], "openvino": ["sdxl"]}
+ALSO = {"onnxruntime": ["sd15", "flux", "pixart", "hunyuan_dit"], "openvino": ["sdxl"]}
 CASES = [(name, "auto") for name in PIPELINES] + [(name, backend) for backend, names in ALSO.items() for name in names]
 
 

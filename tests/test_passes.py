@@ -111,6 +111,26 @@ def test_single_frame(seed):
         assert ("single_frame" in rewrite(module, torch.randn(2, 3, frames, 6, 7))) == applies
 
 
+@pytest.mark.parametrize("seed", SEEDS[:3])
+def test_splits_as_slices(seed):
+    rng = random.Random(seed)
+    length, cut = rng.randint(7, 12), rng.randint(2, 4)
+
+    def pieces(x, w):
+        parts = (
+            *x.chunk(cut, -1)[1:],
+            x.split(cut, 1)[-1],
+            x.split([cut, length - cut], 1)[1],
+            x.unbind(1)[cut][:, None],
+        )
+        return torch.cat(parts, 1) * w
+
+    fast, reference = pair(Formula(pieces, (1,)), backend="onnxruntime")
+    x = torch.randn(3, length)
+    assert torch.equal(fast(x), reference(x))
+    assert only(fast).passes["splits_as_slices"] == 4
+
+
 def test_widening_keeps_the_rounding_of_a_timestep():
     module = Formula(lambda t, w: F.linear((t.to(w.dtype) * 1000).float().sin().to(w.dtype), w), (8, 8)).half()
     fast, reference = pair(module, backend="onnxruntime")

@@ -94,7 +94,7 @@ def test_a_new_strength_or_checkpoint_needs_no_export_and_one_load(loras, backen
         loads = twins.count("loads")
         twins.change(action)
         twins.check()
-        assert 1 <= twins.count("loads") - loads <= len(twins.count("parts"))
+        assert twins.count("loads") == loads + 1
     assert builds == {name: stage.builds for name, stage in stages(twins.fast).items()}
 
 
@@ -279,7 +279,9 @@ def test_streamed_weights_run_the_original_code(kind):
 
 def test_dropping_the_pipeline_frees_its_engines_and_weights():
     twins = Twins()
-    references = [weakref.ref(item) for item in (twins.fast.unet.forward.tuner.engines, twins.fast.unet.conv_in.weight)]
+    references = [
+        weakref.ref(item) for item in (twins.fast.unet.forward.tuner.checker.engines, twins.fast.unet.conv_in.weight)
+    ]
     del twins
     gc.collect()
     assert [reference() for reference in references] == [None, None]

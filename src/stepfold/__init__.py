@@ -7,10 +7,21 @@ from stepfold.errors import FallbackWarning, StepfoldError
 from stepfold.reports import Report, StageReport
 
 if TYPE_CHECKING:
-    from stepfold.api import accelerate, report, restore, warmup
+    from stepfold.api import accelerate, export, load, report, restore, warmup
 
 __version__ = "0.1.0"
-__all__ = ["FallbackWarning", "Report", "StageReport", "StepfoldError", "accelerate", "report", "restore", "warmup"]
+__all__ = [
+    "FallbackWarning",
+    "Report",
+    "StageReport",
+    "StepfoldError",
+    "accelerate",
+    "export",
+    "load",
+    "report",
+    "restore",
+    "warmup",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,18 +2,19 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from stepfold import backends, machine, patching, settling
 from stepfold.errors import UsageError
-from stepfold.options import Options
+from stepfold.libraries import execution_device
+from stepfold.options import Options, Runtime
 from stepfold.passes import OPTIONAL
 from stepfold.reports import Report
-from stepfold.store import Store
 
 T = TypeVar("T")
 
@@ -21,36 +22,40 @@ T = TypeVar("T")
 def accelerate(
     target: T,
     *,
-    backend: str = "auto",
+    backend: str | Mapping[str, str] = "auto",
     cache_dir: str | os.PathLike[str] | None = None,
     strict: bool = False,
     memory: str = "default",
     skip: str | Iterable[str] = (),
     progress: bool = True,
+    providers: str | Sequence[str] = (),
+    cuda_graphs: bool = True,
+    workspace_gb: float | None = None,
+    arena_gb: float | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> T:
     """Make a diffusers pipeline or any `nn.Module` faster, in place, and return it.
 
     Engines are built as calls arrive, and each is compared with the original before its results are used.
 
     Args:
-        backend: `auto`, `torch`, `onnxruntime`, `openvino` or `inductor`.
+        backend: `auto`, `torch`, `onnxruntime`, `openvino`, `inductor` or `tensorrt`; or a dict from stage names to
+            those, with `*` for the rest.
         cache_dir: where graphs are stored. The default is `STEPFOLD_CACHE`, or the user's cache folder.
         strict: raise where a stage would otherwise warn and run the original code.
         memory: `low` keeps almost no second copy of the weights, at some cost in speed.
         skip: rewrites to switch off, from `stepfold.passes.OPTIONAL`.
         progress: write a line to standard error for each build.
+        providers: ONNX Runtime's, best first. The default follows the device.
+        cuda_graphs: replay each engine's kernels as one CUDA graph.
+        workspace_gb: a limit on TensorRT's workspace.
+        arena_gb: a limit on ONNX Runtime's CUDA arena.
+        plugins: TensorRT plugin libraries.
     """
-    models = patching.roots(target)
-    skipped = frozenset([skip] if isinstance(skip, str) else skip)
-    if unknown := skipped.difference(OPTIONAL):
-        raise UsageError(f"there is no pass {min(unknown)!r} to skip; choose from {', '.join(OPTIONAL)}")
-    if memory not in machine.SHARES:
-        raise UsageError(f"memory is {memory!r}; choose from {', '.join(machine.SHARES)}")
-    if backend != "auto":
-        devices = {p.device for model in models.values() for p in model.parameters() if not p.is_meta}
-        for device in devices or [torch.device("cpu")]:
-            backends.get(backend).probe(device)
-    options = Options(backend, Store(cache_dir), strict, memory, skipped, progress)
+    options = make_options(
+        backend, cache_dir, strict, memory, skip, progress, providers, cuda_graphs, workspace_gb, arena_gb, plugins
+    )
+    _probe(target, options)
     if any(stage.options != options for _, stage in patching.stages(target)):
         patching.uninstall(target)
     patching.install(target, options)
@@ -77,6 +82,11 @@ def warmup(target: Any, run: Callable[[int], Any], *, min_psnr: float | None = N
 def report(target: Any) -> Report:
     """Say what has run so far, for every stage that was called."""
     rows = [replace(stage.report(), name=name) for name, stage in patching.stages(target) if not stage.is_loop]
+    for name, module in patching.modules(target):  # files from `load`
+        served = [
+            item for item in vars(module).values() if getattr(getattr(item, "tally", None), "backend", "") == "file"
+        ]
+        rows += [replace(item.tally, name=patching.title(name, module, item.method)) for item in served]
     return Report([row for row in rows if row.engine_calls or row.eager_calls or row.reason])
 
 
@@ -84,3 +94,100 @@ def restore(target: T) -> T:
     """Put the original code back, free the engines, and return the target."""
     patching.uninstall(target)
     return target
+
+
+def export(
+    target: Any, directory: str | os.PathLike[str], *, format: str = "onnx", dynamic: bool = False
+) -> list[Path]:
+    """Write each stage that has been called as `<stage name>.onnx` or `.plan`, with its weights, and return the paths.
+
+    A file has the shapes of its stage's latest new call, unless `dynamic` leaves them free wherever the model allows.
+    """
+    from stepfold.files.export import export_stages
+
+    return export_stages(target, Path(directory).expanduser(), format, dynamic)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    like: Any = None,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+    method: str | None = None,
+    names: Mapping[str, str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    ignore: str | Iterable[str] = (),
+    check: bool = True,
+    providers: str | Sequence[str] = (),
+    plugins: Iterable[str | os.PathLike[str]] = (),
+    workspace_gb: float | None = None,
+    arena_gb: float | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Wrap an ONNX file or a TensorRT plan as a module on torch tensors, or load an exported folder into `like`.
+
+    Args:
+        like: the module that the file replaces. The result has its class, attributes, signature and kind of result.
+        device: where to run. The default is `like`'s device, or the CPU; for a plan, the GPU.
+        backend: `onnxruntime` or `openvino` for an ONNX file.
+        method: the method of `like` that the file stands for, if not `forward`.
+        names: the file's input for each argument that it calls something else.
+        defaults: a value for each input that calls may omit, or a function from the earlier inputs to one.
+        ignore: arguments that the file does not take, and that may be dropped.
+        check: compare the file with `like` on the first call of each shape.
+    """
+    from stepfold.files.loading import Loader
+
+    try:
+        place = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"there is no device {device!r}; use cpu, cuda or cuda:1") from error
+    runtime = Runtime.parse(cache_dir, providers, True, workspace_gb, arena_gb, plugins)
+    loader = Loader(place, backend, runtime, dict(names or {}), dict(defaults or {}), _as_set(ignore), check)
+    source = Path(path).expanduser().absolute()
+    return loader.folder(source, like) if source.is_dir() else loader.file(source, like, method)
+
+
+def make_options(
+    backend: str | Mapping[str, str] = "auto",
+    cache_dir: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    memory: str = "default",
+    skip: str | Iterable[str] = (),
+    progress: bool = True,
+    providers: str | Sequence[str] = (),
+    cuda_graphs: bool = True,
+    workspace_gb: float | None = None,
+    arena_gb: float | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+) -> Options:
+    """Validate the keywords of `accelerate`."""
+    skipped = _as_set(skip)
+    if unknown := skipped.difference(OPTIONAL):
+        raise UsageError(f"there is no pass {min(unknown)!r} to skip; choose from {', '.join(OPTIONAL)}")
+    if memory not in machine.SHARES:
+        raise UsageError(f"memory is {memory!r}; choose from {', '.join(machine.SHARES)}")
+    runtime = Runtime.parse(cache_dir, providers, cuda_graphs, workspace_gb, arena_gb, plugins)
+    by_stage = dict(backend) if isinstance(backend, Mapping) else {"*": backend}
+    default = by_stage.pop("*", "auto")
+    # Only one backend has providers, so naming them chooses it.
+    default = "onnxruntime" if default == "auto" and runtime.providers and not by_stage else default
+    return Options(default, runtime, strict, memory, skipped, progress, by_stage)
+
+
+def _as_set(names: str | Iterable[str]) -> frozenset[str]:
+    return frozenset([names] if isinstance(names, str) else names)
+
+
+def _probe(target: Any, options: Options) -> None:
+    """Raise now if a backend that was asked for by name cannot run where its stage's weights are."""
+    names = [name for name, _ in patching.sites(target)]
+    for name in options.by_stage:
+        if not any(f"{known}.".startswith(f"{name}.") for known in names):
+            choices = ", ".join(name for name in patching.roots(target) if name) or ", ".join(names[:12])
+            raise UsageError(f"`backend` names the stage {name!r}, which is not here; choose from {choices}")
+    for title, (module, _) in patching.sites(target):
+        name, outermost = options.backend_for(title), module in patching.roots(target).values()
+        if name != "auto" and (outermost or title in options.by_stage):
+            backends.get(name).probe(execution_device(module), options.runtime)

@@ -4,7 +4,6 @@ import enum
 import numbers
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,13 +29,19 @@ class Call:
         self.generators: list[torch.Generator] = []
         self.containers: list[Any] = []
         self._contents: list[list[Any]] = []
+        self._digests: dict[int, Hashable] = {}
         self._slots: dict[int, int] = {}
         self.skeleton = self._flatten((args, dict(kwargs)), 0)
 
-    @cached_property
+    @property
     def digests(self) -> list[Hashable]:
-        """The value of each tensor."""
-        return [digest(tensor) for tensor in self.tensors]
+        return [self.digest(i) for i in range(len(self.tensors))]
+
+    def digest(self, index: int) -> Hashable:
+        """Return the value that a tensor had when this was first asked."""
+        if index not in self._digests:
+            self._digests[index] = digest(self.tensors[index])
+        return self._digests[index]
 
     def edited(self) -> list[int]:
         """Return the positions of the containers whose contents have changed."""
@@ -72,6 +77,16 @@ def rebuild_arguments(call: Call, tensors: Sequence[Tensor], numbers: Sequence[A
     """Return a copy of the call's `(args, kwargs)` around other tensors and numbers."""
     leaves = {"tensor": tensors, "number": numbers, "generator": call.generators}
     return _assemble(call.skeleton, leaves)
+
+
+def copy_call(call: Call, tensors: Sequence[Tensor] | None = None) -> Call:
+    """Return the call as it was first given, sharing nothing with it. A tensor given twice becomes two."""
+
+    class Copies(list[Tensor]):
+        def __getitem__(self, index: Any) -> Any:
+            return super().__getitem__(index).detach().clone()
+
+    return Call(*rebuild_arguments(call, Copies(call.tensors if tensors is None else tensors), call.numbers))
 
 
 class Result:

@@ -9,7 +9,7 @@ from stepfold.calls import Call
 from stepfold.capture import Capture
 from stepfold.options import Options
 from stepfold.passes.dependence import Role
-from stepfold.plan import FIRST_CHOICE, Plan
+from stepfold.plan import Plan
 from stepfold.roles import CALLS_TO_LEARN, WINDOW, History
 from stepfold.tensors import text_digest
 
@@ -30,7 +30,7 @@ class Family:
         self.roles = roles if saved is None else {name: Role(value) for name, value in saved.items()}
         self.history = History(call)
         self.plans: dict[Capture, Plan] = {}
-        self.failures: list[str] = []
+        self.failures = 0
         self.unfit: str | None = None  # why no call of this family can have an engine
         self.is_loop = False
         self._revisions = 0
@@ -40,7 +40,7 @@ class Family:
     @property
     def is_learning(self) -> bool:
         """Where a second plan would mean a second build, a stage that seems to sit in a loop is watched first."""
-        builds = self._options.backend not in ("auto", FIRST_CHOICE)
+        builds = (self._options.first_choice if self._options.backend == "auto" else self._options.backend) != "torch"
         return builds and self.roles is None and self.history.suggests_loop and self.history.count < CALLS_TO_LEARN
 
     def find(self, call: Call, numbers: Mapping[str, float]) -> Capture | None:
@@ -88,7 +88,7 @@ class Family:
         """Now and then, see whether the latest calls show a better way to cut the graph."""
         count = self.history.count
         first = count == CALLS_TO_LEARN and not self.roles
-        if not (first or count % (WINDOW // 2) == 0) or self._revisions >= _MAX_REVISIONS:
+        if self.history.is_closed or not (first or count % (WINDOW // 2) == 0) or self._revisions >= _MAX_REVISIONS:
             return
         previous, roles = self._proposed, self.history.roles()
         self._proposed = roles

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from stepfold.graph import TRANSIENT, ancestors, extract, placeholders, results, source, spec
+from stepfold.graph import TRANSIENT, ancestors, duplicate, placeholders, source, spec
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 from stepfold.tensors import aliases, text_digest
 
@@ -40,7 +40,8 @@ class Folded:
         for node in sorted(fixed):
             self._keys[node] = self._key(node)
         self._nodes = nodes
-        self.graph = extract(graph, results(graph), {n: f"constant_{i}" for i, n in enumerate(nodes)}, effects=True)
+        self.graph = duplicate(graph, {node: f"constant_{i}" for i, node in enumerate(nodes)})
+        self.identity = [self._keys[node] for node in nodes]  # stands for the constants' values
         # The memory that the constants take beyond the weights, by value.
         self.sizes = {self._keys[node]: spec(node).nbytes for node in nodes if is_computed(node)}
         self._held = [_computed.get(key) for key in self.sizes]

@@ -168,23 +168,32 @@ def ancestors(nodes: Iterable[Node], stop: Collection[Node] = ()) -> set[Node]:
     return found
 
 
-def extract(graph: Graph, outputs: Sequence[Node], given: Mapping[Node, str], *, effects: bool = False) -> Graph:
-    """Copy what the outputs need into a new graph, in which each node in `given` is a placeholder."""
-    needed = ancestors([*outputs, *(filter(has_effect, graph.nodes) if effects else ())], given)
-    ordered = sorted(needed)
+def extract(
+    outputs: Sequence[Node],
+    given: Mapping[Node, str],
+    *,
+    effects: Iterable[Node] = (),
+    order: Sequence[Node] = (),
+) -> Graph:
+    """Copy what the outputs and `effects` need into a new graph, in which each node in `given` is a placeholder.
+
+    Placeholders follow `order`, and otherwise the graph's.
+    """
+    needed = sorted(ancestors([*outputs, *effects], given))
     part, twins = Graph(), {}
-    for node in ordered:
+    for node in dict.fromkeys([*order, *needed]):
         if node in given or node.op == "placeholder":
             twins[node] = add_placeholder(part, given.get(node, str(node.target)), spec(node))
-    for node in ordered:
+    for node in needed:
         if node not in twins:
             twins[node] = part.node_copy(node, twins.__getitem__)
     part.output(tuple(twins[node] for node in outputs))
     return part
 
 
-def duplicate(graph: Graph) -> Graph:
-    return extract(graph, results(graph), {}, effects=True)
+def duplicate(graph: Graph, given: Mapping[Node, str] | None = None) -> Graph:
+    """Copy a whole graph, with placeholders in place of the nodes in `given`."""
+    return extract(results(graph), given or {}, effects=filter(has_effect, graph.nodes))
 
 
 def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:

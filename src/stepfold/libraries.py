@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 # Where accelerate's hooks keep the method that they wrap.
@@ -35,3 +36,10 @@ def streams_weights(module: nn.Module) -> bool:
     """Tell whether a hook fetches this module's weights for each call."""
     hook = vars(module).get("_hf_hook")
     return any(getattr(item, "offload", False) for item in getattr(hook, "hooks", [hook]))
+
+
+def execution_device(module: nn.Module) -> torch.device:
+    """Return where a module runs. An offloaded one waits elsewhere."""
+    hooked = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+    placed = next((parameter.device for parameter in module.parameters() if not parameter.is_meta), "cpu")
+    return torch.device(placed if hooked is None else hooked)

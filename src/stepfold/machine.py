@@ -10,6 +10,8 @@ import torch
 
 # Rearranged weights, as a share of the weights that a part reads.
 SHARES = {"default": 0.9, "low": 0.04}
+# On a GPU, memory is scarce, and torch's kernels gain little from rearranged weights.
+GPU_SHARE = 0.1
 # A small model's step may take this much all the same: fast convolution kernels are several times the original's size.
 FLOORS = {"default": 512 * 2**20, "low": 2**20}
 # Values kept between calls, for each part.
@@ -21,7 +23,7 @@ _CGROUPS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_byte
 def describe(device: torch.device) -> str:
     """Name what compiled code and measured choices depend on."""
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        return f"{torch.cuda.get_device_name(device)} {torch.cuda.get_device_capability(device)} {platform.system()}"
     vectors = torch.backends.cpu.get_cpu_capability()
     return f"{device.type} {platform.system()} {platform.machine()} {vectors}, {torch.get_num_threads()} threads"
 

@@ -40,17 +40,24 @@ def roots(target: Any) -> dict[str, nn.Module]:
     return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
 
 
+def sites(target: Any) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
+    """Yield the name, module and method of everything that can be a stage."""
+    outermost = roots(target).values()
+    for name, module in modules(target):
+        if module in outermost or _has_matrix(module):
+            is_codec = all(callable(getattr(type(module), method, None)) for method in _CODEC_METHODS)
+            has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec:
+                yield title(name, module, method), (module, method)
+
+
 def install(target: Any, options: Options) -> None:
     """Patch whatever has no stage yet."""
-    for name, module in _modules(target):
-        if vars(module).get(STAGES_ATTRIBUTE):
-            continue
-        is_codec = all(callable(getattr(type(module), method, None)) for method in _CODEC_METHODS)
-        methods = ["forward"] if type(module).forward is not nn.Module.forward or "forward" in vars(module) else []
-        methods += _CODEC_METHODS if is_codec else ()
-        if methods and (module in roots(target).values() or _has_matrix(module)):
-            patched = {method: _patch(module, method, _title(name, module, method), options) for method in methods}
-            vars(module)[STAGES_ATTRIBUTE] = _Stages(patched)
+    for name, (module, method) in list(sites(target)):
+        patched = vars(module).get(STAGES_ATTRIBUTE) or _Stages()
+        if method not in patched and not hasattr(vars(module).get(method), "tally"):
+            patched[method] = _patch(module, method, name, options)
+            vars(module)[STAGES_ATTRIBUTE] = patched
     if not isinstance(target, nn.Module):
         follow = _Follower(target, options)
         for module in roots(target).values():
@@ -59,9 +66,9 @@ def install(target: Any, options: Options) -> None:
 
 
 def stages(target: Any) -> Iterator[tuple[str, Stage]]:
-    for name, module in _modules(target):
+    for name, module in modules(target):
         for method, stage in vars(module).get(STAGES_ATTRIBUTE, {}).items():
-            yield _title(name, module, method), stage
+            yield title(name, module, method), stage
 
 
 def uninstall(target: Any) -> None:
@@ -95,7 +102,7 @@ class _Follower:
         return list(map(weakref.ref, roots(pipeline).values()))
 
 
-def _modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
+def modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
     seen: set[nn.Module] = set()
     for prefix, root in roots(target).items():
         for name, module in root.named_modules(seen, prefix):
@@ -103,7 +110,7 @@ def _modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
                 yield name, module
 
 
-def _title(name: str, module: nn.Module, method: str) -> str:
+def title(name: str, module: nn.Module, method: str) -> str:
     name = name or type(module).__name__
     return name if method == "forward" else f"{name}.{method}"
 

@@ -10,18 +10,17 @@ from stepfold import machine
 from stepfold.accuracy import limit_for
 from stepfold.capture import Capture
 from stepfold.cost import work
-from stepfold.graph import is_tensor, placeholders, source, spec, specialise
+from stepfold.graph import is_tensor, spec, specialise
 from stepfold.options import Options
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import Role
-from stepfold.passes.frames import flatten_single_frames
-from stepfold.passes.lora import merge_lora
-from stepfold.passes.ranks import add_attention_axes
-from stepfold.passes.simplify import merge_duplicates, remove_identities
+from stepfold.passes.portable import rewrite
 from stepfold.passes.split import Part, split
+from stepfold.profiles import Profile
 from stepfold.tensors import text_digest
 
-FIRST_CHOICE = "torch"
+# On a GPU, looking for equal inputs makes the host wait. A stage stops after this many calls with none.
+PATIENCE = 32
 
 
 @dataclass
@@ -56,34 +55,41 @@ class Plan:
             self._room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes)))
         )
 
-        self.rewrites = Rewrites(options.skip, min(self._room, self._share(weight_bytes) + machine.FLOORS[self.memory]))
-        self.rewrites.apply("remove_identities", remove_identities, graph)
-        self.rewrites.apply("merge_duplicates", merge_duplicates, graph)
-        self.rewrites.apply("attention_axes", add_attention_axes, graph)
-        self.rewrites.apply("single_frame", flatten_single_frames, graph)
-        numbers = {str(node.target) for node in placeholders(graph) if source(node) in ("argument", "attribute")}
-        settled = {name for name in numbers - self.live if name.startswith("attribute")}
-        self.rewrites.apply("merge_lora", merge_lora, graph, numbers - self.live, self.rewrites.budget, settled)
-        self.settled = tuple(sorted(settled))
-        for node in placeholders(graph):
-            if node.target in settled:
-                node.target = f"weight_{node.target}"
+        self.rewrites = Rewrites(
+            options.skip, min(self._room, int(machine.SHARES[self.memory] * weight_bytes) + self._floor())
+        )
+        self.settled = rewrite(graph, self.live, self.rewrites)
 
-        guesses = {name: Role.TIMESTEP for name in numbers if name.startswith("attribute")} | self.roles
+        guesses = {name: Role.TIMESTEP for name in self.live if name.startswith("attribute")} | self.roles
         self.parts = split(graph, {} if "reuse" in options.skip else guesses)
         self.step = self.parts[-1]
         self.reads = tuple(sorted({name for part in self.parts for name in part.reads if not name.startswith("value")}))
         self.choices = {part: self._recall(part) for part in self.parts}
         self.verdict: str | None = None  # why the original code is the better choice
         self.raced = False
+        self.patience = 0 if self.roles else PATIENCE
+        self._profiles: list[Profile] = []
 
     def budget(self, part: Part) -> int:
         """Return the bytes that a part's engine may take."""
-        wanted = max(self._share(part.weight_bytes), machine.FLOORS[self.memory] // (1 if part is self.step else 4))
+        wanted = max(self._share(part.weight_bytes), self._floor() // (1 if part is self.step else 4))
         return min(wanted, self._room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in self.parts))
 
+    def allowance(self, copies: bool) -> int:
+        """Return the bytes that the stage's engines may take together."""
+        budgets = sum(map(self.budget, self.parts))
+        return max(budgets, sum(part.weight_bytes for part in self.parts)) if copies else budgets
+
     def may_copy_weights(self, part: Part, nbytes: int) -> bool:
-        return nbytes * machine.SHARES["default"] <= self.budget(part) + 1
+        plain = self.memory != "low" and nbytes <= 1.05 * part.weight_bytes and 1.1 * nbytes <= self._room
+        return plain or nbytes <= self.budget(part)
+
+    def profile(self, sizes: Mapping[str, int]) -> Profile:
+        """Return a range of sizes that covers these."""
+        found = next((item for item in self._profiles if item.covers(sizes)), None)
+        if found is None:
+            self._profiles.append(found := Profile.around(sizes, self.capture.size_guards))
+        return found
 
     def work(self, sizes: Mapping[str, int]) -> list[int]:
         return [work(specialise(part.graph, sizes) if part.dynamic else part.graph) for part in self.parts]
@@ -100,10 +106,15 @@ class Plan:
     def _recall(self, part: Part) -> Choice:
         if self.options.backend != "auto":
             return Choice(self.options.backend)
-        return Choice(*self.options.store.get_json(self._choice_key(part)) or [FIRST_CHOICE])
+        return Choice(*self.options.store.get_json(self._choice_key(part)) or [self.options.first_choice])
 
     def _choice_key(self, part: Part) -> str:
         return text_digest("choice", part.key, machine.describe(self.device), self.memory, sorted(self.options.skip))
 
     def _share(self, weight_bytes: int) -> int:
-        return int(machine.SHARES[self.memory] * weight_bytes)
+        return int(
+            min(machine.SHARES[self.memory], 1 if self.device.type == "cpu" else machine.GPU_SHARE) * weight_bytes
+        )
+
+    def _floor(self) -> int:
+        return machine.FLOORS[self.memory if self.device.type == "cpu" else "low"]

@@ -9,12 +9,13 @@ from typing import Any
 class StageReport:
     name: str
     backend: str = "eager"  # of the part that runs at every step, on the latest call
+    provider: str | None = None  # what really ran it, where a backend has a choice
     engine_calls: int = 0  # calls answered by an engine
     eager_calls: int = 0  # calls answered by the original code
     reused_calls: int = 0  # engine calls whose inputs had all been seen, so that nothing ran
     checks: int = 0  # comparisons with the original, each of which ran both
     builds: int = 0  # exports and compiles in this process
-    loads: int = 0  # engines made ready, from a build or from the store
+    loads: int = 0  # times that its engines were made ready: after a build, from the store, or on new weights
     error: float | None = None  # the worst relative L2 error that a passed check has seen
     eager_ms: float | None = None
     engine_ms: float | None = None  # a moving average over the calls that ran
@@ -50,7 +51,10 @@ class Report:
             counts = map(str, (stage.engine_calls, stage.eager_calls, stage.builds))
             measured = ((stage.error, ".1e"), (stage.eager_ms, ".1f"), (stage.engine_ms, ".1f"))
             figures = ("-" if value is None else format(value, form) for value, form in measured)
-            rows.append((stage.name, stage.backend, *counts, *figures, f"{stage.work_saved:.0%}"))  # type: ignore[arg-type]
+            provider = (
+                f" ({stage.provider.removesuffix('ExecutionProvider')})" if stage.provider and not stage.reason else ""
+            )
+            rows.append((stage.name, stage.backend + provider, *counts, *figures, f"{stage.work_saved:.0%}"))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row))

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 
+from stepfold import readback
 from stepfold.calls import Call
 from stepfold.passes.dependence import Role
 
@@ -21,6 +22,7 @@ class History:
         ]
         # A timestep is one number, or one for each item of the batch.
         self._scalar = [t.ndim == 0 or t.numel() == len(t) for t in call.tensors] + [True] * len(call.numbers)
+        self._remote = [*map(readback.is_remote, call.tensors), *[False] * len(call.numbers)]
         self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)
         self.count = 0
 
@@ -28,8 +30,14 @@ class History:
     def suggests_loop(self) -> bool:
         return any(self._scalar) and not all(self._scalar)
 
+    @property
+    def is_closed(self) -> bool:
+        """Reading a GPU's tensors makes the host wait, so their roles are settled by the first calls."""
+        return self.count > WINDOW and any(self._remote)
+
     def add(self, call: Call) -> None:
-        self._rows.append([*call.digests, *call.numbers])
+        if not self.is_closed:
+            self._rows.append([*call.digests, *call.numbers])
         self.count += 1
 
     def roles(self) -> dict[str, Role] | None:
@@ -45,7 +53,9 @@ class History:
                 roles[name] = Role.TIMESTEP if _changes(column) > fastest / 2 else Role.CONDITIONING
             elif rate <= fastest / 2:
                 roles[name] = Role.CONDITIONING
-        return roles
+        # A timestep on a GPU would have to be read at each step, which costs more than its part saves.
+        local = {name for name, remote in zip(self._names, self._remote, strict=True) if not remote}
+        return {name: role for name, role in roles.items() if role is not Role.TIMESTEP or name in local}
 
 
 def _changes(column: Sequence[Hashable]) -> int:

@@ -1,5 +1,6 @@
 """How calls of one exact shape are answered: which plan runs, and how its tensors become the original's result."""
 
+import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfold import readback
 from stepfold.accuracy import all_finite
 from stepfold.backends.base import Engine
 from stepfold.calls import Call, Result, rebuild_result
 from stepfold.memo import Memo
 from stepfold.passes.split import Part
-from stepfold.plan import Plan
+from stepfold.plan import PATIENCE, Plan
 
 
 class Route:
@@ -22,18 +24,27 @@ class Route:
         self.work = plan.work(sizes)
         self.flops: dict[Part, int] = {}  # counted when a trial is considered
         self.checked: Hashable = None  # the weights with which it last matched the original
-        self.finite = all_finite(original.tensors)
+        # Looking for overflow makes the host wait, and torch's own GPU kernels overflow only where the original does.
+        own = plan.choices[plan.step].backend in ("torch", "inductor") and any(
+            map(readback.is_remote, original.tensors)
+        )
+        self.finite = not own and all_finite(original.tensors)
         self._skeleton, self._edits = original.skeleton, original.edits
         self._strides = [torch.empty_like(tensor, device="meta").stride() for tensor in original.tensors]
+        first: dict[int, int] = {}
+        self._first = [first.setdefault(id(tensor), i) for i, tensor in enumerate(original.tensors)]
         self._shapes = [tensor.shape for tensor in original.tensors]
 
     def result(self, tensors: Sequence[Tensor], call: Call, *, edit_arguments: bool) -> Any:
         """Copy an engine's tensors into ones that the caller owns, laid out and wrapped as the original's are."""
-        owned = [
-            # A shape can differ from the checked one only if it depends on the data.
-            tensor.new_empty_strided(shape, strides).copy_(tensor) if tensor.shape == shape else tensor.clone()
-            for tensor, shape, strides in zip(tensors, self._shapes, self._strides, strict=True)
-        ]
+        owned: list[Tensor] = []
+        for tensor, first, shape, strides in zip(tensors, self._first, self._shapes, self._strides, strict=True):
+            if first < len(owned):  # The original gives one tensor twice.
+                owned.append(owned[first])
+            else:  # A shape can differ from the checked one only if it depends on the data.
+                owned.append(
+                    tensor.new_empty_strided(shape, strides).copy_(tensor) if tensor.shape == shape else tensor.clone()
+                )
         return rebuild_result(self._skeleton, self._edits if edit_arguments else (), owned, call)
 
 
@@ -52,39 +63,71 @@ class Run:
     def __post_init__(self) -> None:
         self._values: dict[str, Tensor] = {}
         self._keys: dict[str, Hashable] = {}
+        self._remote: list[str] = []  # inputs whose values the host does not know yet
         for name in self.route.plan.reads:
             kind, _, index = name.partition("_")
-            if kind == "input":
-                self._values[name], self._keys[name] = self.call.tensors[int(index)], self.call.digests[int(index)]
-            elif kind == "size":
-                self._values[name] = torch.empty(self.route.sizes[name], dtype=torch.uint8, device="cpu")
+            if kind == "size":
+                self._values[name] = torch.empty(self.route.sizes[name], dtype=torch.int32, device="cpu")
                 self._keys[name] = self.route.sizes[name]
+            elif kind != "input":
+                self._values[name], self._keys[name] = number_tensor(self.numbers[name]), repr(self.numbers[name])
             else:
-                self._values[name] = number_tensor(self.numbers[name])
-                self._keys[name] = repr(self.numbers[name])
+                self._values[name] = tensor = self.call.tensors[int(index)]
+                if readback.is_remote(tensor):
+                    self._remote.append(name)
+                else:
+                    self._keys[name] = self.call.digest(int(index))
 
     def outputs(self, *, recall: bool = True) -> Sequence[Tensor]:
         """Run the parts whose inputs have new values. Unless `recall`, the step runs whatever its inputs."""
         plan = self.route.plan
-        whole = (plan.step, *self._keys.values())
-        keep = not plan.step.random and "reuse" not in plan.options.skip
-        if keep and recall and (kept := self.memos["step"].get(whole)) is not None:
-            self.skipped_work, self.reused = sum(self.route.work), True
-            return kept
         with torch.no_grad(), torch._C._DisableAutocast():  # The graph has its casts written out.
-            for part, engine, amount in zip(plan.parts[:-1], self.engines, self.route.work, strict=False):
-                key = (part, *(self._keys[name] for name in part.reads))
-                values = self.memos[part.name].get(key)
-                if values is None:
-                    values = self._run(part, engine)
-                    self.memos[part.name].put(key, values, self.call.tensors, plan.kept_bytes)
-                else:
-                    self.skipped_work += amount
-                self._values.update(zip(part.gives, values, strict=True))
-            values = self._run(plan.step, self.engines[-1])
-        if keep:
-            self.memos["step"].put(whole, values, self.call.tensors, plan.kept_bytes)
+            if plan.step.random or "reuse" in plan.options.skip or (self._remote and plan.patience <= 0):
+                return self._run_on_guesses() or self._run_parts()
+            whole = self._key(plan.step, plan.reads)
+            if recall and (kept := self.memos["step"].get(whole)) is not None:
+                self.skipped_work, self.reused, plan.patience = sum(self.route.work), True, PATIENCE
+                return kept
+            plan.patience -= 1
+            values = self._run_parts()
+        self.memos["step"].put(whole, values, self.call.tensors, plan.kept_bytes)
         return values
+
+    def _run_parts(self, guessed: Mapping[Part, Sequence[Tensor] | None] | None = None) -> Sequence[Tensor]:
+        plan, self.skipped_work = self.route.plan, 0
+        for part, engine, amount in zip(plan.parts[:-1], self.engines, self.route.work, strict=False):
+            key = None if guessed and part in guessed else self._key(part, part.reads)
+            values = guessed[part] if guessed and key is None else self.memos[part.name].get(key)
+            if values is None:
+                values = self._run(part, engine)
+                self.memos[part.name].put(key, values, self.call.tensors, plan.kept_bytes)
+            else:
+                self.skipped_work += amount
+            self._values.update(zip(part.gives, values, strict=True))
+        return self._run(plan.step, self.engines[-1])
+
+    def _run_on_guesses(self) -> Sequence[Tensor] | None:
+        """Queue the step as if conditioning on a GPU were unchanged, then confirm that. See `readback`."""
+        plan, exact = self.route.plan, self._keys
+        waiting = [part for part in plan.parts[:-1] if any(name in self._remote for name in part.reads)]
+        guesses = {
+            name: readback.guess(self._values[name]) for part in waiting for name in part.reads if name in self._remote
+        }
+        # A guess is only ever used to find kept values, never to file new ones.
+        keys = {part: (part, *map((exact | guesses).get, part.reads)) for part in waiting}
+        kept = {part: self.memos[part.name].get(key) for part, key in keys.items()}
+        if not waiting or plan.step.random or None in kept.values():
+            return None
+        copies = {name: readback.Readback(self._values[name]) for name in guesses}
+        values = self._run_parts(kept)
+        exact |= {name: copy.digest() for name, copy in copies.items()}
+        return values if all(exact[name] == value for name, value in guesses.items()) else None
+
+    def _key(self, part: Part, names: Sequence[str]) -> Hashable:
+        for name in self._remote:
+            if name in names and name not in self._keys:
+                self._keys[name] = readback.read_now(self._values[name])
+        return part, *map(self._keys.__getitem__, names)
 
     def inputs(self, part: Part) -> list[Tensor]:
         return [self._values[name] for name in part.reads]
@@ -93,7 +136,7 @@ class Run:
         start = time.perf_counter()
         values = engine(*self.inputs(part))
         choice = self.route.plan.choices[part]
-        choice.count(time.perf_counter() - start)
+        choice.count(math.inf if self._remote else time.perf_counter() - start)
         return values
 
 

@@ -13,8 +13,8 @@ from stepfold.errors import UsageError
 from stepfold.stage import Stage
 
 MAX_REQUESTS = 10
-# Whoever warms a model up is taken to run it this many times more. A trial of another backend must pay within them.
-EXPECTED_REQUESTS = 200
+# Whoever warms a model up is taken to run it this many times more, off and on a GPU. A trial must pay within them.
+EXPECTED_REQUESTS = {False: 200, True: 5000}
 # Errors add up over a loop. Beyond this many times a step's limit, some step has gone wrong.
 _DRIFT = 10
 
@@ -31,13 +31,14 @@ def settle(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str
         quiet = before == _unfinished(stages())
         for tuner in tuners:
             # The first requests are too slow to judge by, and a trial after the warm-up would stall a real one.
-            tuner.foresight = EXPECTED_REQUESTS / (seed + 1) if quiet else 0.0
-        if quiet and not any(any(trials.worthwhile(t.latest, t.foresight)) for t in tuners if t.latest):
+            on_gpu = tuner.latest is not None and tuner.latest.plan.device.type != "cpu"
+            tuner.checker.foresight = quiet * EXPECTED_REQUESTS[on_gpu] / (seed + 1)
+        if quiet and not any(any(trials.worthwhile(t.latest, t.checker.foresight)) for t in tuners if t.latest):
             break
     else:
         note = f"Stages were still changing after {MAX_REQUESTS} requests."
     for tuner in tuners:
-        tuner.foresight = 0.0
+        tuner.checker.foresight = 0.0
 
     with _set(stages(), "enabled", False):
         expected = _request(run, seed)

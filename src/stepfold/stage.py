@@ -1,11 +1,12 @@
 """The drop-in call on the user's own module: answer from an engine where one has been checked, and count what ran."""
 
+import contextlib
 import copy
 import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 
 from stepfold.accuracy import all_finite
 from stepfold.calls import Call
+from stepfold.checking import Pending
 from stepfold.errors import FallbackWarning, StageError, summarise
 from stepfold.options import Options
 from stepfold.reports import StageReport
 from stepfold.route import Run
-from stepfold.tune import Decline, Pending, Tuner
+from stepfold.tune import Decline, Tuner
 from stepfold.watch.walk import Transparent
 
 # Inside a stage that fell back, a submodule smaller than this is not worth an engine of its own.
@@ -36,13 +38,24 @@ class _Context(threading.local):
 _context = _Context()
 
 
+@contextlib.contextmanager
+def standing_aside() -> Iterator["Counter[Stage]"]:
+    """Have every stage that this thread calls run its original code, and count those calls."""
+    previous = _context.inner
+    inner = _context.inner = Counter()
+    try:
+        yield inner
+    finally:
+        _context.inner = previous
+
+
 class Stage(Transparent):
     """Stands in for one method of one module."""
 
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
         *("module", "method", "options", "enabled", "is_loop", "on_call", "tally", "tuner"),
-        *("_lock", "_warned", "_parameters", "_work", "_skipped_work", "__weakref__"),
+        *("lock", "_warned", "_parameters", "_work", "_skipped_work", "__weakref__"),
     )
 
     def __init__(self, module: nn.Module, method: str, name: str, options: Options, replaced: Any = None) -> None:
@@ -52,7 +65,7 @@ class Stage(Transparent):
         self.on_call: Callable[[], None] | None = None
         self.tally = StageReport(name)
         self.tuner: Tuner | None = None  # Most modules are only ever called from inside another stage.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._warned = False
         self._parameters: int | None = None
         self._work = self._skipped_work = 0
@@ -88,7 +101,7 @@ class Stage(Transparent):
             return self.original(*args, **kwargs)
         if self.on_call:
             self.on_call()
-        with self._lock:
+        with self.lock:
             verdict = self._route(args, kwargs)
             if isinstance(verdict, Pending):
                 return self._settle(verdict)
@@ -105,7 +118,7 @@ class Stage(Transparent):
         return replace(
             copy.deepcopy(self.tally),
             work_saved=self._skipped_work / max(1, self._work),
-            extra_bytes=self.tuner.engines.nbytes,
+            extra_bytes=self.tuner.checker.engines.nbytes,
             parts={part.name: choice.backend for part, choice in choices.items()},
             trials={
                 f"{p.name}: {name}": result for p, choice in choices.items() for name, result in choice.trials.items()
@@ -132,11 +145,8 @@ class Stage(Transparent):
 
     def _settle(self, pending: Pending) -> Any:
         assert self.tuner
-        inner = _context.inner = Counter()
-        try:
+        with standing_aside() as inner:
             value, outcome = self.tuner.settle(pending, self.original, lambda: self._repeats_submodule(inner))
-        finally:
-            _context.inner = None
         if isinstance(outcome, Run):
             self._count_run(outcome)
         else:
@@ -151,7 +161,7 @@ class Stage(Transparent):
             if run.route.finite and not run.reused and not all_finite(outputs):
                 raise StageError("the engine gave infinities or NaNs")
         except Exception as error:  # If the input is to blame, the original raises its own, clearer error below.
-            with self._lock:
+            with self.lock:
                 self.tuner.recover(run, error)
             decline = Decline(summarise(error))
         else:
@@ -176,6 +186,7 @@ class Stage(Transparent):
     def _count_run(self, run: Run) -> None:
         tally, plan = self.tally, run.route.plan
         tally.backend, tally.reason, self.is_loop = plan.choices[plan.step].backend, None, False
+        tally.provider = getattr(run.engines[-1], "provider", None)
         tally.engine_calls += 1
         tally.reused_calls += run.reused
         self._work += sum(run.route.work)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from torch import nn
 
 from stepfold.fold import Weight
-from stepfold.plan import Plan
 from stepfold.route import number_tensor
 from stepfold.watch import Snapshot
 
@@ -49,14 +48,16 @@ class Tracker:
         same = structure == state.structure
         self._edits_in_a_row = self._edits_in_a_row + 1 if same and values != state.values else 0
         moved = (
-            {name for name in settled if previous.get(name) != numbers[name]} if same and previous != numbers else set()
+            {name for name in settled if previous.get(name) != numbers.get(name)}
+            if same and previous != numbers
+            else set()
         )
         self._moves.append(moved)
         self.live |= {name for name in moved if sum(name in names for names in self._moves) >= _RESTLESS}
 
 
-def weights_for(plan: Plan, state: Snapshot, numbers: Mapping[str, float]) -> dict[str, Weight]:
-    """Name the tensors and the settled numbers as the plan's graphs do."""
+def weights_for(settled: tuple[str, ...], state: Snapshot, numbers: Mapping[str, float]) -> dict[str, Weight]:
+    """Name the tensors and the settled numbers as a rewritten graph does."""
     tensors = zip(state.walk.tensors, state.weights.digests, strict=True)
     named = {f"weight_{i}": Weight(*pair) for i, pair in enumerate(tensors)}
-    return named | {f"weight_{name}": Weight(number_tensor(numbers[name]), numbers[name]) for name in plan.settled}
+    return named | {f"weight_{name}": Weight(number_tensor(numbers[name]), numbers[name]) for name in settled}

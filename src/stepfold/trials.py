@@ -1,5 +1,6 @@
 """How `auto` chooses a backend for each part: by timing, and only where a trial can win back what it costs."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -17,6 +18,8 @@ from stepfold.timing import peak_flops, race
 
 # Runtimes reach about this share of the processor's peak on whole models, doing all of the arithmetic.
 _ATTAINABLE = 0.85
+# The torch backend's kernels can do this many times less arithmetic.
+_OWN_KERNELS = 3
 # No trial is expected to save more than this share of a part's time.
 _HOPED_GAIN = 0.4
 # A challenger must win by more than timing noise.
@@ -29,7 +32,7 @@ def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
     if plan.options.backend != "auto":
         return
     for part, choice in plan.choices.items():
-        if part.random or choice.runs < 2:
+        if part.random or choice.runs < 2 or choice.fastest == math.inf:
             continue
         for name in backends.NAMES:
             if name == choice.backend or name in choice.trials:
@@ -39,7 +42,7 @@ def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
             runs = foresight * choice.runs
             if runs * _HOPED_GAIN * choice.fastest < cost:  # the quick test, which nearly every call stops at
                 continue
-            if runs * (choice.fastest - _floor(part, route)) >= cost:
+            if runs * (choice.fastest - _floor(part, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
                 yield part, name
 
 

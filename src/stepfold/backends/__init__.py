@@ -5,18 +5,22 @@ from importlib import import_module
 from typing import cast
 
 from stepfold.backends.base import Backend
-from stepfold.errors import UnavailableError, UsageError
+from stepfold.errors import UsageError
 
-_MODULES = {"torch": "aten", "onnxruntime": "ort", "openvino": "ov", "inductor": "inductor"}
+_MODULES = {"torch": "aten", "onnxruntime": "ort", "openvino": "ov", "inductor": "inductor", "tensorrt": "trt"}
 NAMES = tuple(_MODULES)
 # A rough price for a trial, known without importing the runtime: seconds, and seconds for each node.
-BUILD_SECONDS = {"torch": (1.0, 0.001), "onnxruntime": (4.0, 0.015), "openvino": (4.0, 0.02), "inductor": (15.0, 0.08)}
+BUILD_SECONDS = {
+    "torch": (1.0, 0.001),
+    "onnxruntime": (4.0, 0.015),
+    "openvino": (4.0, 0.02),
+    "inductor": (15.0, 0.08),
+    "tensorrt": (30.0, 0.1),
+}
 
 
 def get(name: str) -> Backend:
     """Return a backend, or say why it cannot run here."""
-    if name == "tensorrt":
-        raise UnavailableError("this release has no tensorrt backend; on an NVIDIA GPU use `inductor` or `onnxruntime`")
     if name not in NAMES:
         raise UsageError(f"there is no backend {name!r}; choose from auto, {', '.join(NAMES)}")
     # Both runtimes report usage to their makers unless told not to, before they are imported.

@@ -1,47 +1,55 @@
-"""The `torch` backend: the rewritten graph as a flat Python function, with stepfold's own kernels on the CPU."""
+"""The `torch` backend: the rewritten graph as a flat function, on stepfold's CPU kernels or under a CUDA graph."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
 from stepfold import kernels
-from stepfold.backends.base import Engine, bind_constants
+from stepfold.backends.base import Engine, Job, bind_constants
+from stepfold.backends.cuda_graph import fastest_attention, on_gpu
 from stepfold.graph import to_function
 from stepfold.kernels import buffers
 from stepfold.lowering import lower_to_kernels
+from stepfold.options import Runtime
 from stepfold.passes import Rewrites
+from stepfold.passes.device import channels_last, move_to_device
 from stepfold.passes.projections import fuse_projections
 from stepfold.passes.widen import widen
 
-SPECIALISES = True
+SIZES = "exact"
 COPIES_WEIGHTS = False
 
 build = None
 
 
-def probe(device: torch.device) -> str:
+def probe(device: torch.device, runtime: Runtime) -> str:
     return str(torch.__version__)
 
 
 def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
-    if device.type != "cpu":
-        rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 8, float("inf"))
-        return
-    native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float16: torch.cpu._is_amx_fp16_supported()}
-    rewrites.apply("widen", widen, graph, [dtype for dtype, supported in native.items() if not supported])
-    if kernels.supported():
-        lower_to_kernels(graph, rewrites)
+    if device.type == "cuda":
+        rewrites.apply("move_to_device", move_to_device, graph, device)
+        rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, math.inf)
+        rewrites.apply("convolution", channels_last, graph)
+    elif device.type == "cpu":
+        native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
+        rewrites.apply("widen", widen, graph, [dtype for dtype, supported in native.items() if not supported()])
+        if kernels.supported():
+            lower_to_kernels(graph, rewrites)
 
 
-def load(graph: Graph, artifact: bytes, constants: Mapping[str, Tensor], device: torch.device, copy: bool) -> Engine:
-    run = bind_constants(to_function(graph), graph, constants)
+def load(job: Job, artifact: bytes) -> Engine:
+    run, generous = bind_constants(to_function(job.graph), job.graph, job.constants), job.copy
+    if job.device.type == "cuda":
+        return on_gpu(run, job, fastest_attention(job.graph, {}))
 
     def engine(*inputs: Tensor) -> Sequence[Tensor]:
         try:
             return run(*inputs)
         finally:
-            buffers.trim(generous=copy)
+            buffers.trim(generous)
 
     return engine

@@ -1,38 +1,65 @@
 """What a backend provides."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold.graph import placeholders
+from stepfold.fold import Folded
+from stepfold.graph import placeholders, source
+from stepfold.options import Runtime
 from stepfold.passes import Rewrites
+from stepfold.profiles import Profile
 
 # Takes the placeholders that are not constants, in order, with any strides. Its work is ordered on the caller's
-# current stream, it may be called from several threads at once, and it never overwrites an earlier result.
+# current stream, it may be called from several threads at once, and it never overwrites an earlier result. It may
+# have a `provider` attribute, which names what really runs it.
 Engine = Callable[..., Sequence[Tensor]]
 
 
+@dataclass
+class Job:
+    """One graph to make an engine for."""
+
+    folded: Folded
+    device: torch.device
+    profile: Profile  # examples and bounds of the dynamic sizes
+    runtime: Runtime
+    copy: bool  # there is memory for the runtime to copy the constants
+
+    @property
+    def graph(self) -> Graph:
+        return self.folded.graph
+
+    @property
+    def inputs(self) -> list[str]:
+        return [str(node.target) for node in placeholders(self.graph) if source(node) != "constant"]
+
+    @cached_property
+    def constants(self) -> Mapping[str, Tensor]:
+        return self.folded.constants()
+
+
 class Backend(Protocol):
-    # It is given static shapes, and makes an engine for each. That suits a backend with nothing to build.
-    SPECIALISES: bool
+    # The sizes that one engine serves: a single set, filled into its graph; those within a profile; or all.
+    SIZES: Literal["exact", "bounded", "any"]
     # It is fastest with a copy of the weights of its own.
     COPIES_WEIGHTS: bool
-    # Returns an artifact that holds no weights, given an example of each dynamic size. None if there is none to make.
-    build: Callable[[Graph, Mapping[str, int]], bytes] | None
+    # Returns an artifact that holds no weights. None if there is nothing to build.
+    build: Callable[[Job], bytes] | None
 
-    def probe(self, device: torch.device) -> str:
-        """Return the versions that an artifact depends on, or raise UnavailableError with the remedy."""
+    def probe(self, device: torch.device, runtime: Runtime) -> str:
+        """Return the versions and settings that an artifact depends on, or raise UnavailableError with the remedy."""
 
     def lower(self, graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
         """Rewrite the graph for this runtime. Whatever then reads only weights becomes a constant."""
 
-    def load(
-        self, graph: Graph, artifact: bytes, constants: Mapping[str, Tensor], device: torch.device, copy: bool
-    ) -> Engine:
-        """Make an engine. Unless `copy` is true it must read the constants where they are."""
+    def load(self, job: Job, artifact: bytes) -> Engine:
+        """Make an engine on the job's constants."""
 
 
 def bind_constants(function: Callable[..., Sequence[Tensor]], graph: Graph, constants: Mapping[str, Tensor]) -> Engine:

@@ -1,16 +1,20 @@
 """Hand a graph to torch's own exporters and compilers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
 import torch
+from onnxscript import optimizer
 from torch.fx import Graph
 
 from stepfold.errors import StageError
 from stepfold.exporting import export_function, tracing
 from stepfold.graph import is_random, placeholders, spec, to_function
 from stepfold.passes import Rewrites
+from stepfold.passes.device import count_half_attention, widen_reductions
+from stepfold.passes.simplify import splits_as_slices
 from stepfold.passes.widen import widen
+from stepfold.profiles import Profile
 
 OPSET = 20
 
@@ -29,19 +33,48 @@ def to_program(graph: Graph, sizes: Mapping[str, int]) -> torch.export.ExportedP
 def lower_for_onnx(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
     if device.type == "cpu":  # Neither runtime has half-precision kernels for it.
         rewrites.apply("widen", widen, graph)
+        rewrites.apply("splits_as_slices", splits_as_slices, graph)
+    else:
+        lower_for_gpu(graph, rewrites)
 
 
-def to_onnx(graph: Graph, sizes: Mapping[str, int]) -> bytes:
-    """Return an ONNX model whose inputs are named as the placeholders are, weights included."""
+def lower_for_gpu(graph: Graph, rewrites: Rewrites) -> None:
+    rewrites.apply("splits_as_slices", splits_as_slices, graph)
+    rewrites.apply("widen_reductions", widen_reductions, graph, "half_attention" in rewrites.skip)
+    rewrites.apply("half_attention", count_half_attention, graph)
+
+
+def shape_ranges(graph: Graph, profile: Profile) -> dict[str, tuple[tuple[int, ...], ...]]:
+    """Return the least, usual and largest shape of each dynamic placeholder."""
+    ends = (profile.least, profile.usual, profile.most)
+    dynamic = [node for node in placeholders(graph) if not spec(node).static]
+    return {str(node.target): tuple(spec(node).at(sizes).shape for sizes in ends) for node in dynamic}
+
+
+def to_onnx(
+    graph: Graph, sizes: Mapping[str, int], renamed: Mapping[str, str] | None = None, outputs: Sequence[str] = ()
+) -> bytes:
+    """Return an ONNX model whose inputs are the placeholders, weights included, under their own names or `renamed` ones."""
     program = to_program(graph, sizes)
-    names = [str(node.target) for node in placeholders(graph)]
+    names = [(renamed or {}).get(str(node.target), str(node.target)) for node in placeholders(graph)]
     with tracing():
-        # The optimiser takes `x + 1e-15` for `x`. The runtimes optimise as they load.
+        # The full optimiser takes `x + 1e-15` for `x`. The runtimes optimise as they load.
         exported = torch.onnx.export(program, input_names=names, opset_version=OPSET, optimize=False, verbose=False)
-    assert exported is not None
+        assert exported is not None
+        # TensorRT wants axes and shapes as constants. The weights are inputs, so none of them is folded.
+        optimizer.fold_constants(exported.model)
+        optimizer.remove_unused_nodes(exported.model)
     model = exported.model_proto
-    for node in model.graph.node:  # Stack traces are most of the file.
-        del node.metadata_props[:]
+    # Stack traces are most of the file, and they name the machine's folders.
+    for item in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
+        del item.metadata_props[:]
+    taken = {*names, *(name for node in model.graph.node for name in node.output)}
+    # Each result gets a name and a node of its own, even one that repeats another or is an input.
+    for i, result in enumerate(model.graph.output):
+        name = outputs[i] if outputs else f"result_{i}"
+        name = f"out_{name}" if name in taken else name
+        model.graph.node.add(op_type="Identity", name=f"give {name}", input=[result.name], output=[name])
+        result.name = name
     return bytes(model.SerializeToString())
 
 

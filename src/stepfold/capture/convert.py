@@ -38,7 +38,7 @@ def convert(
         if node.name in user_inputs
     }
     for name in dict.fromkeys(symbols.values()):
-        inputs[name] = add_placeholder(graph, name, Spec((name,), torch.uint8, torch.device("cpu")))
+        inputs[name] = add_placeholder(graph, name, Spec((name,), torch.int32, torch.device("cpu")))
 
     for node in program.graph.nodes:
         value = node.meta.get("val")
@@ -136,7 +136,7 @@ def _sizes(program: ExportedProgram) -> tuple[Shapes, dict[Any, str], tuple[Expr
         facts += [symbol >= max(2, bounds.lower), *([symbol <= bounds.upper] if bounds.upper.is_Integer else [])]
     # A fact about a size that depends on data stays in the graph, as an assertion.
     facts = [fact for fact in facts if not any(map(env.is_unbacked_symint, fact.free_symbols))]
-    return shapes, symbols, tuple(dict.fromkeys(from_sympy(fact, symbols) for fact in facts))
+    return shapes, symbols, tuple(dict.fromkeys(from_sympy(fact, symbols) for fact in facts if fact is not sympy.true))
 
 
 def _expression(value: Any, symbols: dict[Any, str]) -> Expr | None:

@@ -47,14 +47,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=_whole(0, 2**62), default=0, help="of the first picture; each next one adds 1 (default: 0)")
     add("--count", type=_whole(1, 1_000_000), default=1, help="how many pictures (default: 1)")
     add("--out", type=Path, default=Path("."), metavar="DIR", help="where the PNG files go (default: here)")
-    add("--backend", default="auto", help="auto, torch, onnxruntime, openvino or inductor (default: auto)")
+    add("--backend", default="auto", help="auto, torch, onnxruntime, openvino, inductor or tensorrt (default: auto)")
     add("--low-memory", action="store_true", help="keep almost no second copy of the weights")
+
+    add = _model_command(commands, "export", "write each stage of a diffusers model as an ONNX file or a TensorRT plan")
+    add("--out", type=Path, required=True, metavar="DIR", help="where the files go")
+    add("--format", default="onnx", choices=("onnx", "tensorrt"))
+    add("--dynamic", action="store_true", help="leave sizes free wherever the model allows")
     return parser
 
 
 def _model_command(commands: "argparse._SubParsersAction[_Parser]", name: str, summary: str) -> Callable[..., object]:
     """Add a command that loads a model and performs a request. Return its `add_argument`."""
-    add = commands.add_parser(name, help=summary, description=summary.capitalize() + ".").add_argument
+    add = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".").add_argument
     add("model", metavar="MODEL", help="a Hugging Face id, or a folder that save_pretrained wrote")
     add("--prompt", help="for models that take text")
     add("--steps", type=_whole(1, 10_000), help="denoising steps (default: the model's own)")

@@ -36,10 +36,9 @@ def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
     if count < _SMALL:
         return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
     with _lock:
-        for size, handle, storage in _blocks:
-            if count <= size <= 4 * count and _users(handle) == 1:
-                break
-        else:
+        free = (block for size, handle, block in _blocks if count <= size <= 4 * count and _users(handle) == 1)
+        storage = next(free, None)
+        if storage is None:
             _release(_IDLE_FLOATS)
             storage = permanent(count).untyped_storage()
             _blocks.append((count, storage._cdata, storage))

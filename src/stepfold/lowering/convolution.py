@@ -80,7 +80,7 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
 
 
 def estimate(scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bool, stored: bool) -> float:
-    """Predict a convolution's time, in vector multiply-adds. `python -m benchmarks.cost_model` tests the predictions."""
+    """Predict a convolution's time, in vector multiply-adds. `benchmarks.costs tiles` tests it."""
     batch, outputs, rows, columns = shape
     tiles, points = batch * -(-rows // scheme.tile) * -(-columns // scheme.tile), scheme.points
     blocks, shares = schedule(tiles, points, outputs, stored, torch.get_num_threads())

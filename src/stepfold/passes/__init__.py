@@ -27,7 +27,7 @@ OPTIONAL = (
     "epilogue",
 )
 # These round more than the original does, so they are the first to go if an engine fails its check.
-REASSOCIATING = frozenset({"winograd", "strassen"})
+REASSOCIATING = frozenset({"winograd", "strassen", "half_attention"})
 
 
 @dataclass

@@ -16,6 +16,7 @@ _COPIES = {
     *(aten.reshape, aten.expand, aten.expand_as, aten.squeeze, aten.flatten, aten.repeat),
 }
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_SPLITS = (aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
 _READ_STRIDES = (aten.view_as_complex.default, aten.view.dtype)
 
 
@@ -62,3 +63,28 @@ def merge_duplicates(graph: Graph) -> int:
                 substitute(node, first)
                 merged += 1
     return merged
+
+
+def splits_as_slices(graph: Graph) -> int:
+    """ONNX writes a split as a sequence of tensors, which TensorRT lacks and other runtimes copy."""
+    changed = 0
+    for node in [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _SPLITS]:
+        given, family = arguments(node), node.target.overloadpacket
+        whole, axis = given["self"], given["dim"]
+        length = spec(whole).shape[axis]
+        sizes = given.get("split_sizes", given.get("split_size", given.get("chunks", 1)))
+        if not all(
+            isinstance(size, int) for size in (length, *(sizes if isinstance(sizes, (list, tuple)) else [sizes]))
+        ):
+            continue
+        for piece in list(node.users):
+            index = piece.args[1]
+            if family is aten.unbind:
+                substitute(piece, emit(piece, aten.select.int, whole, axis, index, like=spec(piece)))
+                continue
+            step = -(-length // sizes) if family is aten.chunk else sizes
+            start = index * step if isinstance(step, int) else sum(step[:index])
+            stop = start + spec(piece).shape[axis]
+            substitute(piece, emit(piece, aten.slice.Tensor, whole, axis, start, stop, like=spec(piece)))
+        changed += 1
+    return changed

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from torch.fx import Graph, Node
 
-from stepfold.graph import extract, is_random, is_tensor, placeholders, results, source, spec
+from stepfold.graph import duplicate, extract, is_random, is_tensor, placeholders, source, spec
 from stepfold.graph_json import to_json
 from stepfold.passes.dependence import Role, frontier, is_computed, label
 from stepfold.tensors import text_digest
@@ -63,5 +63,5 @@ def split(graph: Graph, roles: Mapping[str, Role]) -> list[Part]:
         if kept:
             names = tuple(f"value_{len(given) + i}" for i in range(len(kept)))
             given |= dict(zip(kept, names, strict=True))
-            parts.append(Part(name, extract(graph, kept, {}), names))
-    return [*parts, Part("step", extract(graph, results(graph), given, effects=True))]
+            parts.append(Part(name, extract(kept, {}), names))
+    return [*parts, Part("step", duplicate(graph, given))]

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +25,7 @@ class _Registry:
     """The digest of every marked storage. Stages share it, since they can share weights."""
 
     lock = threading.RLock()
-    digests: "WeakKeyDictionary[torch.UntypedStorage, Hashable]" = WeakKeyDictionary()
+    digests: ClassVar[WeakKeyDictionary[torch.UntypedStorage, Hashable]] = WeakKeyDictionary()
     # Counts markings. Another stage may have found an edit first, and set the mark again.
     epoch = 0
 

@@ -1,0 +1,182 @@
+"""An ONNX file or a TensorRT plan, as a module on torch tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepfold import backends
+from stepfold.backends.ports import Runner
+from stepfold.errors import StepfoldError, UsageError, summarise
+from stepfold.expr import holds, names
+from stepfold.files.fitting import check_shapes, fit
+from stepfold.files.manifest import Entry
+from stepfold.options import Runtime
+
+PLAN_SUFFIXES = (".plan", ".engine", ".trt")
+_MAX_SHAPES = 1024
+
+
+def open_runner(path: Path, device: torch.device, backend: str, runtime: Runtime) -> Runner:
+    is_plan = path.suffix.lower() in PLAN_SUFFIXES
+    able = ("tensorrt",) if is_plan else ("onnxruntime", "openvino")
+    name = able[0] if backend == "auto" else backend
+    module: Any = backends.get(name)
+    if name not in able:
+        raise UsageError(f"{path.name} cannot run on {name}; choose from auto, {', '.join(able)}")
+    module.probe(device, runtime)
+    try:
+        return module.open_file(path, device, runtime)  # type: ignore[no-any-return]
+    except StepfoldError:
+        raise
+    except Exception as error:  # The runtimes' exceptions share no base class.
+        text = str(error).lower()
+        if any(sign in text for sign in ("external", "no such file", "file_size")):
+            cause = "its external data is missing or cut short; keep the data files beside it"
+        elif any(
+            sign in text for sign in ("protobuf", "no graph", "have a graph", "opset in the model", "unable to read")
+        ):
+            cause = "it is truncated, or is not an ONNX model; fetch or export it again"
+        else:
+            cause = f"{name} cannot run it; try another backend, or export it again"
+        raise UsageError(f"cannot load {path}: {cause} ({summarise(error)})") from error
+
+
+class FileModule(nn.Module):
+    """Inputs go by position or by name. One output is a tensor, and several are a tuple.
+
+    `inputs` and `outputs` describe the file, and `provider` names what runs it.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        path: Path,
+        device: torch.device,
+        entry: Entry | None,
+        renamed: Mapping[str, str],
+        defaults: Mapping[str, Any],
+        ignored: frozenset[str],
+    ) -> None:
+        super().__init__()
+        self.path, self.device, self.entry, self.renamed, self.ignored = path, device, entry, renamed, ignored
+        self.inputs, self.outputs, self.provider = runner.inputs, runner.outputs, runner.provider
+        self._runner, self._ports = runner, {port.name: port for port in runner.inputs}
+        self._defaults = {renamed.get(name, name): value for name, value in defaults.items()}
+        self._ready: set[Any] = set()  # calls that the runner can take just as they are
+        for name in {*renamed.values(), *self._defaults} - self._ports.keys():
+            raise self.refusal(f"`names` or `defaults` mentions `{name}`, which is not an input")
+        self.eval()
+
+    def extra_repr(self) -> str:
+        return f"{self.path.name} on {self.provider}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FileModule":
+        return self
+
+    def refusal(self, problem: str) -> UsageError:
+        return UsageError(f"{self.path.name}: {problem}. Its inputs are {'; '.join(map(str, self.inputs)) or 'none'}")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self._ports, args, strict=False))
+        if len(args) > len(given):
+            raise self.refusal(f"it was given {len(args)} inputs by position")
+        for name, value in kwargs.items():
+            if (port := self.renamed.get(name, name)) in given:
+                raise self.refusal(f"`{name}` was given twice")
+            if name not in self.ignored and value is not None:
+                given[port] = value
+        outputs = self.run(given)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, given: Mapping[str, Any]) -> list[Tensor]:
+        """Run on values named as the file's inputs are."""
+        try:
+            key = tuple([(name, x.shape, x.dtype, x.device, x.requires_grad) for name, x in given.items()])
+        except AttributeError:  # a number, an array or None
+            key = None
+        try:
+            if key in self._ready:
+                return self._runner(given)
+            feeds = self._fit(given)
+            batch, most = self._batch(feeds)
+            if batch > most:
+                return self._run_in_pieces(feeds, batch, -(-batch // most))
+            outputs = self._runner(feeds)
+        except StepfoldError:
+            raise
+        except Exception as error:  # The runtimes' exceptions share no base class.
+            raise self.refusal(f"it failed on these inputs ({summarise(error)})") from error
+        if key and not self.entry and len(self._ready) < _MAX_SHAPES:
+            fitted = tuple((name, x.shape, x.dtype, x.device, False) for name, x in feeds.items())
+            self._ready |= {key} if set(fitted) == set(key) else set()
+        return outputs
+
+    def _fit(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
+        values = {**self._defaults, **{name: value for name, value in given.items() if value is not None}}
+        known = {*self._ports, *self.entry.shapes, *self.entry.numbers} if self.entry else self._ports.keys()
+        for name in values.keys() - known:
+            raise self.refusal(f"it cannot take `{name}`; map it with names=, or list it in ignore=")
+        if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values.values()):
+            raise UsageError(f"{self.path.name} has no gradients; call it under torch.no_grad(), or detach its inputs")
+        batch = next((len(values[name]) for name in self._ports if getattr(values.get(name), "ndim", 0) > 1), 1)
+        feeds = {}
+        for name, port in self._ports.items():
+            if name in values:
+                value = values[name](feeds) if callable(values[name]) else values[name]
+                # A vector of one element is a timestep for the whole batch only if its length is the batch's.
+                leads = port.shape and any(
+                    p.shape and p.shape[0] == port.shape[0] and len(p.shape) > 1 for p in self.inputs
+                )
+                feeds[name] = fit(port, value, self.device, batch if leads else 1)
+            elif not port.optional:
+                raise self.refusal(f"`{name}` is missing; pass it, or give it a value in defaults=")
+        check_shapes([port for port in self.inputs if port.max_batch is None], feeds)
+        if self.entry:
+            self._check_guards(self.entry, values | feeds)
+        return feeds
+
+    def _check_guards(self, entry: Entry, values: Mapping[str, Any]) -> None:
+        """An ONNX file does not say that a size must be even, or below some limit. The manifest does."""
+        sizes: dict[str, Any] = {
+            symbol: float(values[name]) for name, symbol in entry.numbers.items() if name in values
+        }
+        for name in entry.shapes.keys() & values.keys():
+            pairs = zip(entry.shapes[name], values[name].shape, strict=False)
+            sizes |= {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
+        for guard in entry.guards:
+            if names(guard) <= sizes.keys() and not holds((guard,), sizes):
+                uses = [
+                    name
+                    for name, symbols in {**entry.shapes, **entry.numbers}.items()
+                    if any(s in symbols for s in names(guard))
+                ]
+                shown = ", ".join(
+                    f"`{n}` = {tuple(values[n].shape) if n in entry.shapes else float(values[n])}"
+                    for n in uses
+                    if n in values
+                )
+                raise UsageError(
+                    f"{self.path.name} does not hold for {shown}; export it again from a call like this one"
+                )
+
+    def _batch(self, feeds: Mapping[str, Tensor]) -> tuple[int, int]:
+        """Return the batch, and the largest that a plan's profile allows."""
+        limited = [port for port in self.inputs if port.max_batch and port.shape and port.shape[0] is None]
+        sizes = [(len(feeds[port.name]), port.max_batch or 0) for port in limited if feeds[port.name].ndim]
+        return max(sizes, key=lambda pair: pair[0] / pair[1], default=(0, 0))
+
+    def _run_in_pieces(self, feeds: Mapping[str, Tensor], batch: int, count: int) -> list[Tensor]:
+        batched = {
+            port.name for port in self.inputs if port.shape and port.shape[0] is None and len(feeds[port.name]) == batch
+        }
+        pieces = {name: x.tensor_split(count) if name in batched else [x] * count for name, x in feeds.items()}
+        results = [self._runner({name: parts[i] for name, parts in pieces.items()}) for i in range(count)]
+        for port, parts in zip(self.outputs, zip(*results, strict=True), strict=True):
+            if not parts[0].ndim or sum(map(len, parts)) != batch:
+                raise self.refusal(
+                    f"a batch of {batch} exceeds its profile, and `{port.name}` cannot be put together from pieces"
+                )
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]

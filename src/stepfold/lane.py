@@ -1,0 +1,71 @@
+"""A side stream on a GPU, with the scratch memory that the engines on it share.
+
+Runtimes and graph capture cannot use torch's default stream. One pipeline's engines take turns on one lane, so their
+work never overlaps, and one scratch buffer and one graph pool serve them all.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfold.errors import UnavailableError
+
+
+def require_gpu(device: torch.device, user: str) -> torch.device:
+    """Return the device with its index, or say why `user` cannot run."""
+    if not torch.cuda.is_available():
+        raise UnavailableError(f"{user} needs an NVIDIA GPU and a CUDA build of torch, and torch finds no GPU here")
+    if device.type != "cuda":
+        raise UnavailableError(f"{user} runs on a CUDA device, not on {device}; move the model with .to('cuda')")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+class Lane:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
+        self._lock = threading.RLock()
+        self._scratch: Tensor | None = None
+
+    @cached_property
+    def pool(self) -> Any:
+        """Memory for CUDA graphs. Holding the pool keeps its id valid while no graph is using it."""
+        with torch.cuda.device(self.device):
+            return torch.cuda.MemPool()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Order the lane after the caller's stream, and the caller's after the lane. The host waits for neither.
+
+        Tensors made on the caller's stream may be freed as soon as the turn ends: whatever reuses them comes later.
+        """
+        with self._lock, torch.cuda.device(self.device):
+            caller = torch.cuda.current_stream(self.device)
+            self.stream.wait_stream(caller)
+            try:
+                yield
+            finally:
+                caller.wait_stream(self.stream)
+
+    def scratch(self, nbytes: int) -> Tensor:
+        """Return the shared buffer, grown if need be. Its address is good for this turn only."""
+        if self._scratch is None or self._scratch.nbytes < nbytes:
+            self._scratch = None
+            with torch.cuda.stream(self.stream):
+                self._scratch = torch.empty(max(1, nbytes), dtype=torch.uint8, device=self.device)
+        return self._scratch
+
+
+class Lanes:
+    """A lane for each device, made on first use."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[torch.device, Lane] = {}
+
+    def __getitem__(self, device: torch.device) -> Lane:
+        return self._lanes.get(device) or self._lanes.setdefault(device, Lane(device))

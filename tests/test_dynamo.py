@@ -1,0 +1,138 @@
+"""`torch.compile(model, backend="stepfold")`."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from helpers import error, python
+from torch import nn
+
+from benchmarks import operators
+from stepfold import dynamo
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch._dynamo.reset()
+    gc.collect()
+    dynamo._stages.clear()
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="stepfold", options={"strict": True} | options)
+
+
+def totals():
+    found = dynamo.report().stages
+    return sum(stage.engine_calls for stage in found), sum(stage.eager_calls for stage in found)
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 4)).eval()
+
+
+def test_both_names_are_found_without_an_import():
+    printed = python("""
+import os, sys, torch
+model = torch.nn.Linear(2, 2).requires_grad_(False)
+for name in ("stepfold", "onnxrt"):
+    torch.testing.assert_close(torch.compile(model, backend=name)(torch.ones(2)), model(torch.ones(2)))
+print(*[stage.provider for stage in sys.modules["stepfold.dynamo"].report().stages])
+torch._dynamo.reset()
+os.environ["ONNXRT_PROVIDER"] = "NoSuchProvider"
+try:
+    torch.compile(model, backend="onnxrt")(torch.ones(2))
+except Exception as error:
+    print("has no NoSuchProvider" in str(error))
+""")
+    assert printed.split() == ["CPUExecutionProvider", "CPUExecutionProvider", "True"]
+
+
+def test_symbolic_sizes_edited_weights_and_two_instances():
+    models = [network(), network()]
+    for rows in range(2, 9):
+        for model in models:
+            x = torch.randn(rows, 8)
+            assert error(compiled(model)(x), model(x)) < 1e-5
+            model[0].weight.data.mul_(1.1)
+            model[1].running_mean.add_(0.1)
+    assert totals() == (14, 0)
+    assert max(stage.builds for stage in dynamo.report().stages) <= 4
+
+
+def test_graph_breaks_and_python_numbers():
+    model = network()
+
+    def function(x, scale):
+        y = model(x).reshape(x.shape[0] * 2, -1)
+        return y * scale if y.sum() > 0 else y - scale
+
+    fast = compiled(function)
+    for i in range(6):
+        x = torch.randn(3 + i, 8)
+        assert error(fast(x, i + 0.5), function(x, i + 0.5)) < 1e-5
+    assert totals()[0] >= 10
+    assert not any(stage.reason for stage in dynamo.report().stages)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_edited_inputs_and_views_behave_as_in_eager(mode):
+    layer = nn.Linear(8, 8)
+
+    def function(x):
+        x.add_(layer(x))
+        return x[1:], x.sin()
+
+    with mode():
+        for x in torch.randn(3, 4, 8):
+            outcomes = []
+            for run in (compiled(function), function):
+                view, other = run(given := x.clone())
+                view.mul_(2)
+                outcomes.append((given, view, other))
+            torch.testing.assert_close(*outcomes)
+    assert totals() == (3, 0)
+
+
+@torch.library.custom_op("stepfold_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def test_an_unsupported_operation_stays_in_torch_between_engines(monkeypatch):
+    from stepfold.backends.ort_runner import OrtRunner
+
+    runs, run = [], OrtRunner.__call__
+    monkeypatch.setattr(OrtRunner, "__call__", lambda *args: runs.append(1) or run(*args))
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8)
+    function = lambda x: second(twice(first(x).relu())) + x  # noqa: E731
+    fast = torch.compile(function, backend="onnxrt", options={"strict": True})
+    for x in torch.randn(3, 2, 8):
+        assert error(fast(x), function(x)) < 1e-5
+    assert (len(runs), totals()) == (6, (3, 0))
+
+
+def test_gradients_are_right_and_training_updates_buffers():
+    model = network().train()
+    twin, x = copy.deepcopy(model), torch.randn(4, 8)
+    with torch.enable_grad():
+        for run in (compiled(model), twin):
+            run(x).square().sum().backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+    torch.testing.assert_close(compiled(model)(x), twin(x))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_an_unknown_option_is_an_error():
+    with pytest.raises(Exception, match="no option 'fast'"):
+        compiled(network(), fast=True)(torch.ones(2, 8))
+
+
+def test_a_sample_of_torchs_operator_database_is_never_wrong():
+    outcomes = operators.survey(every=40)
+    assert not outcomes["wrong"]
+    assert len(outcomes["on the engine"]) >= 5
