@@ -72,4 +72,5 @@ def _race(model: nn.Module, inputs: Callable[[], tuple[Tensor, ...]], folder: Pa
             taken.append(time.perf_counter() - start)
     theirs, ours = (statistics.median(taken[4:]) * 1e3 for taken in times.values())
     stage = dynamo.report().stages[-1]
-    return f"plain export {theirs:.1f} ms, stepfold {ours:.1f} ms on {stage.backend}, error {relative_error(result, model(*given)):.0e}"
+    error = relative_error(result, model(*given))
+    return f"plain export {theirs:.1f} ms, stepfold {ours:.1f} ms on {stage.backend}, error {error:.0e}"

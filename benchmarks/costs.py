@@ -88,9 +88,7 @@ def changes() -> None:
             stepfold.accelerate(unet, memory=memory, cache_dir=store)
             first = seconds(lambda: [unet(*inputs()) for _ in range(3)])
             step, extra = seconds(lambda: unet(*inputs())), (machine.resident_bytes() - before) / weights
-            print(
-                f"{memory}: first three calls {first:.1f} s, then {step:.2f} s a call; extra memory {extra:.2f}x the weights"
-            )
+            print(f"{memory}: first three calls {first:.1f} s, then {step:.2f} s; extra memory {extra:.2f}x")
         print(f"Overhead: {_overhead(unet, partial(inputs, 8), 15) * 1e3:.2f} ms a call")
         unet.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"], init_lora_weights=False))
         unet(*inputs())
@@ -135,9 +133,7 @@ def tiles() -> None:
                 convolve, bias=None, shape=shape, index=index, stored=stored, stride=1, padding=(1, 1), activate=True
             )
             found.append((estimate(scheme, shape, channels, True, stored), seconds(lambda: run(x, next(copies)), 9)))  # noqa: B023
-        print(
-            f"{channels} to {outputs} channels, {side} px, batch {batch}: {min(found)[1] / min(t for _, t in found):.2f}x the best"
-        )
+        print(f"{shape} from {channels} channels: {min(found)[1] / min(t for _, t in found):.2f}x the best")
 
 
 def load() -> None:

@@ -147,7 +147,8 @@ def test_like_is_compared_with_the_file_again_when_its_weights_change(exported):
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_several_outputs_of_odd_kinds(tmp_path, backend):
     graph = """g (float[N] x, float k) => (int64[1, M] where, float total, bool[N] positive) {
-        scaled = Mul(x, k)  where = NonZero(scaled)  total = ReduceSum<keepdims = 0>(scaled)  positive = Greater(x, k) }"""
+        scaled = Mul(x, k)  where = NonZero(scaled)
+        total = ReduceSum<keepdims = 0>(scaled)  positive = Greater(x, k) }"""
     module = stepfold.load(written(tmp_path, graph), backend=backend)
     inputs = [torch.tensor([0.0, 3, 0, 1, 5, 7])[::2], torch.zeros(2), torch.zeros(0)]
     for (where, total, positive), x in zip([module(x, k=2) for x in inputs], inputs, strict=True):

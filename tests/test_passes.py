@@ -194,7 +194,8 @@ def test_transformer_block(seed):
     shapes = *[(width, width)] * 3, (2 * width, width), (2 * width,), (width, width)
     passes = rewrite(Formula(block, *shapes), torch.randn(batch, tokens, width), torch.randn(batch, 1, width))
     assert passes["epilogue"] == 7
-    assert passes["fuse_projections"] == 3 if seed % 2 else (passes["strassen"], passes["attention"]) == (6, 1)
+    assert seed % 2 or (passes["strassen"], passes["attention"]) == (4 if batch * tokens <= 512 else 6, 1)
+    assert passes.get("fuse_projections") == (3 if batch * tokens <= 512 else None)
 
 
 @needs_kernels

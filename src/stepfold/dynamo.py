@@ -163,7 +163,7 @@ class _Compiled:
 
 
 def _derive_sizes(graph: Graph) -> set[Node]:
-    """Read each symbolic size from a tensor that has it, rather than from an int input. Return the inputs that remain."""
+    """Read each symbolic size from a tensor that has it, not from an int input. Return the inputs that remain."""
     nodes = placeholders(graph)
     tensors = [(node, _example(node)) for node in nodes if isinstance(_example(node), Tensor)]
     places = {str(size): (node, d) for node, value in tensors for d, size in enumerate(value.shape)}

@@ -10,7 +10,7 @@ from stepfold.passes.split import Part
 
 
 def partitioned(load: Callable[[Part, str], Engine], part: Part, backend: str) -> Engine:
-    """Load a part whole if the backend can. Otherwise try each kind of operation alone, and cut round those that fail."""
+    """Load a part whole if the backend can. Otherwise try each kind of operation, and cut round those that fail."""
     try:
         return load(part, backend)
     except UnavailableError:

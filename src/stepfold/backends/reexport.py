@@ -54,7 +54,7 @@ def shape_ranges(graph: Graph, profile: Profile) -> dict[str, tuple[tuple[int, .
 def to_onnx(
     graph: Graph, sizes: Mapping[str, int], renamed: Mapping[str, str] | None = None, outputs: Sequence[str] = ()
 ) -> bytes:
-    """Return an ONNX model whose inputs are the placeholders, weights included, under their own names or `renamed` ones."""
+    """Return an ONNX model whose inputs are the placeholders, weights included, under their own or new names."""
     program = to_program(graph, sizes)
     names = [(renamed or {}).get(str(node.target), str(node.target)) for node in placeholders(graph)]
     with tracing():

@@ -79,6 +79,6 @@ def _trace(
 
 
 def _example(tensor: Tensor) -> Tensor:
-    """Return a dense tensor of the same kind that shares nothing. Export reads no values, so its pages stay unmapped."""
+    """Return a dense tensor of the same kind. Export reads no values, so its pages stay unmapped."""
     with torch.inference_mode(False):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -22,7 +22,7 @@ _MAX_PATCH = max(scheme.patch for scheme in SCHEMES) ** 2
 
 
 def store_kernels(weight: Tensor, index: int) -> Tensor:
-    """Transform (outputs, inputs, 3, 3) kernels, with channels in multiples of LANES, to (panels, points, inputs, PANEL)."""
+    """Transform (outputs, inputs, 3, 3) kernels, in multiples of LANES, to (panels, points, inputs, PANEL)."""
     outputs, inputs = weight.shape[:2]
     stored = buffers.permanent(-(-outputs // PANEL), SCHEMES[index].points, inputs, PANEL)
     weight, threads = weight.contiguous(), torch.get_num_threads()

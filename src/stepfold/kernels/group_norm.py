@@ -14,7 +14,7 @@ _RUN = 128
 
 
 def measure(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
-    """Return (batch, 2, channels) scales and shifts for a channels-last image whose channels are a multiple of LANES."""
+    """Return (batch, 2, channels) scales and shifts for a channels-last image, in multiples of LANES."""
     batch, channels, height, width = x.shape
     pixels = height * width
     runs = -(-pixels // _RUN)

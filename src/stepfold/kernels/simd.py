@@ -91,7 +91,7 @@ class Emitter:
 
     @contextlib.contextmanager
     def loop(self, count: Any) -> Iterator[Any]:
-        """Count from zero in a loop that stays rolled. Unrolling a product spills its accumulators, at half the speed."""
+        """Count from zero in a loop that stays rolled. Unrolled, a product spills registers and halves its speed."""
         builder, module = self.builder, self.builder.module
         with cgutils.for_range(builder, count) as loop:
             yield loop.index

@@ -14,7 +14,7 @@ from stepfold.passes import Rewrites
 from stepfold.passes.projections import fuse_projections
 
 # With more rows than this, a wider product is no faster than several narrow ones.
-_FUSED_ROWS = 32
+_FUSED_ROWS = 512
 
 
 def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:

@@ -1,4 +1,4 @@
-"""Run attention on the kernel, where any mask is the same for every query. Causal attention and dropout stay on ATen."""
+"""Run attention on the kernel, where any mask is the same for every query. Causal attention stays on ATen."""
 
 import torch
 from torch.fx import Graph
@@ -7,6 +7,9 @@ from stepfold.cost import flops
 from stepfold.graph import arguments, aten, calls, emit, is_random, spec, substitute
 from stepfold.kernels.attention import attend
 from stepfold.lowering.layers import MIN_FLOPS, is_plain, nodes_calling
+
+# With fewer, gathering the keys costs more than the kernel gains.
+_MIN_QUERIES = 32
 
 
 def lower_attention(graph: Graph, prune: bool) -> int:
@@ -18,6 +21,8 @@ def lower_attention(graph: Graph, prune: bool) -> int:
             continue
         query, key, value = (spec(item).shape for item in tensors)
         if {len(query), len(key), len(value)} != {4} or key[:3] != value[:3] or key[0] != query[0] or query[1] % key[1]:
+            continue
+        if query[2] < _MIN_QUERIES:
             continue
         if calls(mask, aten.expand.default):
             mask = mask.args[0]

@@ -1,7 +1,7 @@
 """Run 3x3 convolutions on the tiled kernel, taking in what comes before them, and 1x1 convolutions as linear layers.
 
-From the inside out, a convolution absorbs zero padding, a twofold nearest upsampling, SiLU, and a group norm's scale and
-shift. Grouped, dilated and other convolutions are left alone.
+From the inside out, a convolution absorbs zero padding, a twofold nearest upsampling, SiLU, and a group norm's scale
+and shift. Grouped, dilated and other convolutions are left alone.
 """
 
 from collections.abc import Collection, Iterator

@@ -18,7 +18,7 @@ _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def split_gated(graph: Graph) -> int:
-    """Make a layer whose result is cut in two, one half to gate the other, into two layers, so that each has an epilogue."""
+    """Make two layers of one whose result is cut into a value and its gate, so that each has an epilogue."""
     count = 0
     for node in nodes_calling(graph, aten.linear.default):
         cut, (x, weight, bias) = _only_reader(node), arguments(node).values()

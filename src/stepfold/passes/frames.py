@@ -37,7 +37,7 @@ def per_axis(value: list[int], axes: int) -> tuple[int, ...]:
 
 
 def without_zero_padding(node: Node, axes: int) -> tuple[Node, tuple[int, ...]]:
-    """Return what was padded with zeros in its last `axes` dimensions to give a node, and by how much, as F.pad counts."""
+    """Undo any zero padding of a node's last `axes` dimensions. Return the amounts too, as F.pad counts them."""
     if calls(node, aten.pad.default, aten.constant_pad_nd.default):
         given = arguments(node)
         amounts = tuple(given["pad"])
