@@ -101,7 +101,7 @@ def export(
 ) -> list[Path]:
     """Write each stage that has been called as `<stage name>.onnx` or `.plan`, with its weights, and return the paths.
 
-    A file has the shapes of its stage's latest new call, unless `dynamic` leaves them free wherever the model allows.
+    Sizes that have varied between calls are left free. `dynamic` frees every size that the model allows.
     """
     from stepfold.files.export import export_stages
 

@@ -64,7 +64,7 @@ def _compile(module: GraphModule, inputs: Sequence[Any], given: dict[str, Any]) 
         given["providers"] = given.pop("provider")
     if unknown := given.keys() - set(_OPTIONS):
         raise UsageError(f"there is no option {min(unknown)!r}; choose from {', '.join(_OPTIONS)}")
-    defaults = {"providers": os.environ.get("ONNXRT_PROVIDER", ""), "progress": False}
+    defaults: dict[str, Any] = {"providers": os.environ.get("ONNXRT_PROVIDER", ""), "progress": False}
     options = replace(api.make_options(**defaults | given), first_choice="onnxruntime", partition=True)
     if options.backend != "auto":
         device = next((item.device for item in inputs if isinstance(item, Tensor) and not item.is_cpu), "cpu")
@@ -78,20 +78,18 @@ def _compile(module: GraphModule, inputs: Sequence[Any], given: dict[str, Any]) 
         return _Compiled(module, weights, options)
 
     # AOTAutograd makes the graph functional, and replays its edits and views around whatever runs it.
+    steady = [weight and not edited for weight, edited in zip(weights, _edited(module.graph), strict=True)]
+
     def functional(inner: GraphModule, examples: Sequence[Any]) -> Any:
-        marked = weights if len(weights) == len(examples) else [False] * len(examples)
+        # It merges inputs that share memory, and then their positions no longer say which are weights.
         return make_boxed_func(
-            _Compiled(
-                inner,
-                [w and not e for w, e in zip(marked, _edited(module.graph) + [False] * len(marked), strict=False)],
-                options,
-            )
+            _Compiled(inner, steady if len(steady) == len(examples) else [False] * len(examples), options)
         )
 
     def plain(inner: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(inner.forward)
 
-    return aot_autograd(fw_compiler=plain, inference_compiler=functional)(module, inputs)  # type: ignore[no-any-return]
+    return aot_autograd(fw_compiler=plain, inference_compiler=functional)(module, inputs)
 
 
 def _is_weight(node: Node, value: Any) -> bool:

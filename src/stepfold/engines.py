@@ -115,7 +115,7 @@ class Engines:
         total = sum(spec(node).nbytes for node in placeholders(folded.graph) if source(node) == "constant")
         if backend.COPIES_WEIGHTS and not (copy := plan.may_copy_weights(part, total)):
             folded = Folded(graph, order.weights, rewrites.budget)
-        held |= {object(): total} if backend.COPIES_WEIGHTS and copy else folded.sizes
+        held.update([(object(), total)] if backend.COPIES_WEIGHTS and copy else folded.sizes.items())
         self._make_room(held, plan.allowance(backend.COPIES_WEIGHTS), order.keep)
 
         bounded = backend.SIZES == "bounded" and part.dynamic

@@ -55,6 +55,8 @@ class Family:
         """Return the (tensor, dimension) pairs that have been seen with another size."""
         found = set()
         for item in self.captures:
+            if len(item.shapes) != len(call.tensors):  # An export's example has no tensor in two places.
+                continue
             for i, (shape, tensor) in enumerate(zip(item.shapes, call.tensors, strict=True)):
                 differing = {d for d, size in enumerate(shape) if size != tensor.shape[d]}
                 picture = {len(shape) - 2, len(shape) - 1} if len(shape) >= 4 else set()

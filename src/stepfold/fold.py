@@ -30,7 +30,8 @@ class Folded:
         self._weights = weights
         self._keys: dict[Node, str] = {}
         fixed = weights_only(graph)
-        inside = fixed - set(filter(is_computed, ancestors(node for node in fixed if node.meta.get(TRANSIENT))))
+        remade = ancestors(node for node in fixed if node.meta.get(TRANSIENT))
+        inside = {node for node in fixed if not (node in remade and is_computed(node))}
         while True:
             nodes = frontier(inside, [node for node in graph.nodes if node not in inside])
             over = _over_budget(nodes, budget)
@@ -76,7 +77,7 @@ class Folded:
         # A view of a weight follows that weight's edits, so it is no use to another module with equal weights.
         if not aliases(values[wanted], leaves):
             _computed[self._keys[wanted]] = values[wanted]
-        return values[wanted]  # type: ignore[no-any-return]
+        return values[wanted]
 
 
 def _over_budget(nodes: list[Node], budget: float) -> set[Node]:

@@ -75,7 +75,7 @@ def literal(data: str, shape: Sequence[int], dtype: torch.dtype, device: torch.d
 
 
 def spec(node: Node) -> Spec:
-    return node.meta["spec"]  # type: ignore[no-any-return]
+    return node.meta["spec"]
 
 
 def is_tensor(value: Any) -> bool:
@@ -214,4 +214,4 @@ def to_function(graph: Graph) -> Callable[..., Sequence[Tensor]]:
     code = graph.python_code("self")
     namespace = dict(code.globals)
     exec(code.src[code.src.index("def forward(") :].replace("(self, ", "(", 1).replace("(self)", "()", 1), namespace)
-    return namespace.pop("forward")  # type: ignore[no-any-return]
+    return namespace.pop("forward")

@@ -127,4 +127,4 @@ def _patch(module: nn.Module, method: str, name: str, options: Options) -> Stage
     if replaced == types.MethodType(getattr(type(module), method), module):
         replaced = None
     state[slot] = Stage(module, method, name, options, replaced)
-    return state[slot]  # type: ignore[no-any-return]
+    return state[slot]

@@ -27,7 +27,7 @@ def read_now(tensor: Tensor) -> Hashable:
 
 
 def guess(tensor: Tensor) -> Hashable | None:
-    return _last_digests.get(tensor)  # type: ignore[no-any-return]
+    return _last_digests.get(tensor)
 
 
 class Readback:

@@ -72,7 +72,7 @@ class Stage(Transparent):
 
     @property
     def original(self) -> Callable[..., Any]:
-        return self.replaced or getattr(type(self.module), self.method).__get__(self.module)  # type: ignore[no-any-return]
+        return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
 
     def __getattr__(self, name: str) -> Any:
         """Look like the method to code that inspects it."""

@@ -1,11 +1,16 @@
 """A tensor's memory: its address, its digest, and whom it shares with."""
 
 import ctypes
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
+
+_private: Any = torch._C
+storage_address: Callable[[Tensor], int] = _private._data_address
+is_copy_on_write: Callable[[Tensor], bool] = _private._is_cow_tensor
 
 _READ_ONLY = 0x100
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -15,7 +20,7 @@ _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, c
 
 def address(tensor: Tensor) -> int:
     """Return the address of the first element. Unlike `data_ptr`, this does not count as a write."""
-    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def memory(tensor: Tensor) -> memoryview:
@@ -36,9 +41,9 @@ def text_digest(*parts: object) -> str:
 
 def aliases(tensor: Tensor, others: Iterable[Tensor]) -> bool:
     """Tell whether a tensor shares its storage with any of the others."""
-    return any(torch._C._is_alias_of(tensor, other) for other in others)
+    return any(_private._is_alias_of(tensor, other) for other in others)
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
     """Return the memory that the tensors keep alive."""
-    return sum({torch._C._data_address(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+    return sum({storage_address(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}.values())

@@ -57,7 +57,7 @@ class Tuner:
         self.audit = False  # compare every call with the original
         self.preparations = 0  # calls that went to watching, or to the first check of a plan
         self.latest: Route | None = None
-        self.example: Call | None = None  # a copy of the latest call of a new kind or shape, for `export`
+        self.example: tuple[Call, Family] | None = None  # the latest call of a new kind or shape, for `export`
 
     def route(self, call: Call) -> Run | Pending | Decline:
         state = self.tracker.current()
@@ -74,7 +74,7 @@ class Tuner:
         family.history.add(call)
         if family.is_learning:
             self.preparations += 1
-            self.example = copy_call(call)
+            self.example = copy_call(call), family
             return Decline()
         numbers = number_names(call.numbers, state.dials)
         self.tracker.note_call(state, numbers, self.latest.plan.settled if self.latest else ())
@@ -109,7 +109,7 @@ class Tuner:
         self, pending: Pending, original: Callable[..., Any], repeats_submodule: Callable[[], bool]
     ) -> tuple[Any, Run | Decline]:
         """Run the original and compare an engine with it. Returns the call's result, and who produced it."""
-        self.example = copy_call(pending.call)
+        self.example = copy_call(pending.call), pending.family
         seen = observe(original, pending.call, lambda: self.tracker.current().walk.tensors)
         family, repeats = pending.family, repeats_submodule()
         self._tally.eager_ms = seen.seconds * 1e3

@@ -44,7 +44,7 @@ class TensorrtCaches:
             "engine": text_digest("provider engine", common, identity),
             "timing": text_digest("timing", common),
         }
-        self.settings = {}
+        self.settings: dict[str, str] = {}
         for kind, key in self._keys.items():
             path = Path(self._folder.name, kind)
             path.mkdir()

@@ -186,6 +186,6 @@ def _allocator(trt: Any, dtype: torch.dtype, device: torch.device) -> Any:
             self.shape = torch.Size(shape)
 
         def take(self) -> Tensor:
-            return vars(self).pop("block")[: self.shape.numel()].view(self.shape)  # type: ignore[no-any-return]
+            return self.block[: self.shape.numel()].view(self.shape)
 
     return Allocator()

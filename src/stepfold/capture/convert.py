@@ -141,7 +141,7 @@ def _sizes(program: ExportedProgram) -> tuple[Shapes, dict[Any, str], tuple[Expr
 
 def _expression(value: Any, symbols: dict[Any, str]) -> Expr | None:
     if not isinstance(value, _SYMBOLIC):
-        return value  # type: ignore[no-any-return]
+        return value
     expr = value.node.expr
     return from_sympy(expr, symbols) if expr.free_symbols <= symbols.keys() else None
 

@@ -69,7 +69,7 @@ class Number:
         return NotImplemented
 
     def tensor(self) -> Tensor:
-        return evaluate(self.expr, self.trace.tensors)  # type: ignore[no-any-return]
+        return evaluate(self.expr, self.trace.tensors)
 
     def pin(self) -> Any:
         self.trace.guards["eq", self.expr, self.value] = None

@@ -98,12 +98,12 @@ def _write_stage(stage: Stage, module_path: str, path: Path, dynamic: bool) -> m
     tracker, runtime, device = stage.tuner.tracker, stage.options.runtime, execution_device(stage.module)
     if tracker.current().walk.obstacle or stage.tuner.example is None:
         raise StageError(tracker.current().walk.obstacle or stage.tally.reason or "it has not been called")
-    call = copy_call(stage.tuner.example)
+    call, family = copy_call(stage.tuner.example[0]), stage.tuner.example[1]
     seen = observe(stage.original, call, lambda: tracker.current().walk.tensors)
     if seen.effect or seen.result is None:
         raise StageError(seen.effect)
     state = tracker.current()
-    found, sizes = _capture(stage.original, state, call, dynamic)
+    found, sizes = _capture(stage.original, state, call, None if dynamic else family.varying_dimensions(call))
     leaves = dict(argument_leaves(call, inspect.signature(stage.original)))
     kinds = {"tensor": "input", "number": "argument"}
     titles = {f"{kinds[leaf[0]]}_{leaf[1]}": name for name, leaf in leaves.items() if leaf[0] in kinds}
@@ -150,19 +150,19 @@ def _write_stage(stage: Stage, module_path: str, path: Path, dynamic: bool) -> m
 
 
 def _capture(
-    original: Callable[..., Any], state: Snapshot, call: Call, dynamic: bool
+    original: Callable[..., Any], state: Snapshot, call: Call, varying: list[tuple[int, int]] | None
 ) -> tuple[Capture, dict[str, int]]:
-    """Capture a call, and return it with an example of each dynamic size."""
+    """Capture a call, and return it with an example of each dynamic size. None leaves every size free."""
     attempts = [call]
     batched = [tensor.ndim > 0 and len(tensor) == 1 for tensor in call.tensors]
-    if dynamic and any(batched):  # Export fixes any size that is 1 in its example.
+    if varying is None and any(batched):  # Export fixes any size that is 1 in its example.
         attempts.insert(
             0, copy_call(call, [torch.cat([t, t]) if b else t for t, b in zip(call.tensors, batched, strict=True)])
         )
     for attempt in attempts:
-        free = [(i, d) for i, tensor in enumerate(attempt.tensors) for d in range(tensor.ndim)] if dynamic else []
+        free = [(i, d) for i, tensor in enumerate(attempt.tensors) for d in range(tensor.ndim)]
         try:
-            found = capture(original, state, attempt, free)
+            found = capture(original, state, attempt, free if varying is None else varying)
         except StepfoldError:
             if attempt is call:
                 raise

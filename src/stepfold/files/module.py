@@ -28,7 +28,7 @@ def open_runner(path: Path, device: torch.device, backend: str, runtime: Runtime
         raise UsageError(f"{path.name} cannot run on {name}; choose from auto, {', '.join(able)}")
     module.probe(device, runtime)
     try:
-        return module.open_file(path, device, runtime)  # type: ignore[no-any-return]
+        return module.open_file(path, device, runtime)
     except StepfoldError:
         raise
     except Exception as error:  # The runtimes' exceptions share no base class.
@@ -122,7 +122,7 @@ class FileModule(nn.Module):
         if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values.values()):
             raise UsageError(f"{self.path.name} has no gradients; call it under torch.no_grad(), or detach its inputs")
         batch = next((len(values[name]) for name in self._ports if getattr(values.get(name), "ndim", 0) > 1), 1)
-        feeds = {}
+        feeds: dict[str, Tensor] = {}
         for name, port in self._ports.items():
             if name in values:
                 value = values[name](feeds) if callable(values[name]) else values[name]

@@ -84,7 +84,8 @@ class Served:
 
     def _name(self, call: Call) -> tuple[dict[str, Any], tuple[float, ...]]:
         """Return the file's inputs, and the numbers that it does not take."""
-        file, given, others = self.file, {}, []
+        file, others = self.file, []
+        given: dict[str, Any] = {}
         ports, fixed = {port.name for port in file.inputs}, file.entry.fixed if file.entry else {}
         for path, (kind, value, *_) in argument_leaves(call, self._signature):
             # Other exporters flatten `added_cond_kwargs["text_embeds"]` to `text_embeds`.

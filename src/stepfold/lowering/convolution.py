@@ -57,6 +57,7 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
         stride, other_stride = given["stride"]
         if stride != other_stride:
             continue
+        x: Any
         x, (left, _, top, _) = without_zero_padding(given["input"], 2)
         padding = (top + given["padding"][0], left + given["padding"][1])
         upsamples = (stride, *padding) == (1, 1, 1) and _doubles(x) and not {"upsample", "winograd"}.intersection(skip)

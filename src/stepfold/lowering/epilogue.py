@@ -85,7 +85,7 @@ def _operand(kernel: Node, reader: Any, name: str) -> Node | None:
     shapes = [spec(item).shape for item in (others[0], kernel)]
     if kernel.target is convolve:
         shapes = [(shape[0], *shape[2:], shape[1]) if len(shape) == 4 else () for shape in shapes]
-    return others[0] if broadcasts_by_rows(*shapes) else None  # type: ignore[no-any-return]
+    return others[0] if broadcasts_by_rows(*shapes) else None
 
 
 def broadcasts_by_rows(shape: tuple[int, ...], result: tuple[int, ...]) -> bool:

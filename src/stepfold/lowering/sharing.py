@@ -32,7 +32,8 @@ def share_batch_halves(graph: Graph) -> int:
 
 def convolve_shared(x: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple[int, ...], **rest: Any) -> Tensor:
     def run(x: Tensor, norm: Tensor | None, addend: Tensor | None) -> Tensor:
-        return convolve(x, weight, bias, (len(x), *shape[1:]), **rest | {"norm": norm, "addend": addend})
+        settings: dict[str, Any] = rest | {"norm": norm, "addend": addend}
+        return convolve(x, weight, bias, (len(x), shape[1], shape[2], shape[3]), **settings)
 
     return _once_if_equal(run, x, rest.get("norm"), rest.get("addend"))
 

@@ -29,7 +29,8 @@ def remove_identities(graph: Graph) -> int:
             node.target = aten.reshape_as.default
         elif node.target is aten.type_as.default or node.target is aten.to.other:
             # Only the other tensor's type matters. Reading it would tie this node to what that one depends on.
-            node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": spec(node).dtype}
+            node.target, node.args = aten._to_copy.default, node.args[:1]
+            node.kwargs = {"dtype": spec(node).dtype, "device": spec(node).device}
         if node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)
         elif node.target in _READ_STRIDES:
@@ -48,7 +49,7 @@ def _is_identity(node: Node) -> bool:
     if family in _DROPOUTS:
         return not (arguments(node)["train"] and arguments(node)["p"])
     if node.target in (aten.mul.Tensor, aten.div.Tensor):
-        return node.args[1] == 1
+        return bool(node.args[1] == 1)
     return family in _COPIES
 
 

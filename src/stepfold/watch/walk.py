@@ -86,6 +86,8 @@ class Walk:
             self._module(value, path)
         elif isinstance(value, dict):
             self.views.append(value.values())
+            if value and type(value) is dict and not _is_registry(value):
+                self.views.append(value.keys())
             self._items(value, value.items(), path, dials and type(value) is dict)
         elif isinstance(value, (list, deque)):
             self.views.append(value)
@@ -204,6 +206,11 @@ class Walk:
             self.cells.append((functools.partial(get, owner, name), value))
             self.reachable_from_outside |= isinstance(value, (nn.Module, types.MethodType))
             self._items(get, [(name, value)], path, False)
+
+
+def _is_registry(table: dict[Any, Any]) -> bool:
+    """Tell a module's table of parameters or submodules, whose keys never change while their values stay."""
+    return isinstance(next(iter(table.values())), (nn.Module, nn.Parameter))
 
 
 def cell_value(cell: types.CellType, _name: str) -> Any:

@@ -15,10 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from stepfold.tensors import digest
+from stepfold.tensors import digest, is_copy_on_write, storage_address
 
-_is_marked = torch._C._is_cow_tensor
-_PROBES = (torch._C._data_address, Tensor.storage_offset, Tensor.stride, Tensor.size)
+_PROBES = (storage_address, Tensor.storage_offset, Tensor.stride, Tensor.size)
 
 
 class _Registry:
@@ -41,7 +40,7 @@ class Weights:
         marked = self._marked
         if (
             self._epoch == _Registry.epoch
-            and all(map(_is_marked, marked))
+            and all(map(is_copy_on_write, marked))
             and self._layout == _layout(self.tensors)
             and len(marked) == len(self.tensors)
         ):
@@ -56,7 +55,7 @@ class Weights:
             polled: dict[int, Hashable] = {}
             contents = [_storage_digest(tensor, polled) for tensor in self.tensors]
             self._epoch = _Registry.epoch
-        self._marked = list(filter(_is_marked, self.tensors))
+        self._marked = list(filter(is_copy_on_write, self.tensors))
         self._layout = _layout(self.tensors)
         self.digests = list(zip(contents, [t.dtype for t in self.tensors], *self._layout[1:], strict=True))
 
@@ -67,7 +66,7 @@ def _layout(tensors: list[Tensor]) -> list[list[object]]:
 
 def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
     storage = tensor.untyped_storage()
-    if _is_marked(tensor) and storage in _Registry.digests:
+    if is_copy_on_write(tensor) and storage in _Registry.digests:
         return _Registry.digests[storage]
     if storage._cdata in polled:
         return polled[storage._cdata]
@@ -81,7 +80,7 @@ def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
     storage = tensor.untyped_storage()
     with torch.inference_mode():
         value = digest(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-    if _is_marked(tensor):
+    if is_copy_on_write(tensor):
         _Registry.digests[storage] = value
         _Registry.epoch += 1
     else:
@@ -99,7 +98,7 @@ def _mark(tensor: Tensor) -> bool:
 
 def _is_mapped_checkpoint(tensor: Tensor) -> bool:
     """Tell a loaded file from an array that its owner may still write to."""
-    start = torch._C._data_address(tensor)
+    start = storage_address(tensor)
     mappings = _private_file_mappings()
     # Where the system does not list mappings, size decides: an array this small is cheap to digest.
     return tensor.nbytes > 2**16 if mappings is None else any(start in mapping for mapping in mappings)
