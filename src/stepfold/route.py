@@ -81,7 +81,7 @@ class Run:
     def outputs(self, *, recall: bool = True) -> Sequence[Tensor]:
         """Run the parts whose inputs have new values. Unless `recall`, the step runs whatever its inputs."""
         plan = self.route.plan
-        with torch.no_grad(), torch._C._DisableAutocast():  # The graph has its casts written out.
+        with torch.set_grad_enabled(False), torch._C._DisableAutocast():  # The graph has its casts written out.
             if plan.step.random or "reuse" in plan.options.skip or (self._remote and plan.patience <= 0):
                 return self._run_on_guesses() or self._run_parts()
             whole = self._key(plan.step, plan.reads)

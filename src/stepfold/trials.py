@@ -34,13 +34,16 @@ def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
     for part, choice in plan.choices.items():
         if part.random or choice.runs < 2 or choice.fastest == math.inf:
             continue
+        runs = foresight * choice.runs
+        hope = runs * _HOPED_GAIN * choice.fastest
+        if hope < min(backends.BUILD_SECONDS.values())[0]:  # Nearly every call stops here.
+            continue
         for name in backends.NAMES:
             if name == choice.backend or name in choice.trials:
                 continue
             start, each = backends.BUILD_SECONDS[name]
             cost = start + each * len(part.graph.nodes) + 5 * choice.fastest
-            runs = foresight * choice.runs
-            if runs * _HOPED_GAIN * choice.fastest < cost:  # the quick test, which nearly every call stops at
+            if hope < cost:
                 continue
             if runs * (choice.fastest - _floor(part, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
                 yield part, name

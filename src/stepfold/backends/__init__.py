@@ -1,6 +1,7 @@
 """The runtimes that can run a graph. Each is a module that follows `base.Backend`, imported on first use."""
 
 import os
+from functools import cache
 from importlib import import_module
 from typing import cast
 
@@ -19,6 +20,7 @@ BUILD_SECONDS = {
 }
 
 
+@cache
 def get(name: str) -> Backend:
     """Return a backend, or say why it cannot run here."""
     if name not in NAMES:

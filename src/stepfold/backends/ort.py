@@ -11,7 +11,7 @@ from torch import Tensor
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.onnx_file import INLINE_BYTES, make_initializers
 from stepfold.backends.ort_providers import candidates
-from stepfold.backends.ort_runner import OrtRunner, session_options
+from stepfold.backends.ort_runner import ArrayRunner, OrtRunner, session_options
 from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
 from stepfold.errors import require
 from stepfold.graph import is_tensor, results, spec
@@ -42,7 +42,7 @@ def open_file(path: Path, device: torch.device, runtime: Runtime) -> OrtRunner:
     identity = sorted(
         (item.name, item.stat().st_size, item.stat().st_mtime_ns) for item in path.parent.iterdir() if item.is_file()
     )
-    return OrtRunner(path, session_options(), device, runtime, (path, identity))
+    return ArrayRunner(path, session_options(), device, runtime, (path, identity))
 
 
 class _Engine:

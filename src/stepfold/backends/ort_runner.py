@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,21 @@ class OrtRunner:
         dense = tensor.contiguous() if tensor.numel() else tensor.new_empty(1)[:0].view(tensor.shape)
         self._binding.bind_input(name, *_describe(dense))
         return dense
+
+
+class ArrayRunner(OrtRunner):
+    """For a file on the CPU whose types NumPy has: the same zero copies in one call, with no binding and no lock."""
+
+    def __call__(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:
+        if not self._by_array:
+            return super().__call__(feeds)
+        arrays = {name: tensor.numpy(force=True) for name, tensor in feeds.items()}
+        return [*map(torch.from_numpy, self._session.run(None, arrays))]
+
+    @cached_property
+    def _by_array(self) -> bool:
+        plain = all(port.dtype is not torch.bfloat16 for port in (*self.inputs, *self.outputs))
+        return plain and self._device.type == "cpu" and not self._caches
 
 
 def _describe(tensor: Tensor) -> tuple[Any, ...]:

@@ -80,16 +80,20 @@ class FileModule(nn.Module):
         return UsageError(f"{self.path.name}: {problem}. Its inputs are {'; '.join(map(str, self.inputs)) or 'none'}")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._by_name(args, kwargs) if args or self.renamed or self.ignored else kwargs
+        outputs = self.run(given)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = dict(zip(self._ports, args, strict=False))
         if len(args) > len(given):
             raise self.refusal(f"it was given {len(args)} inputs by position")
         for name, value in kwargs.items():
             if (port := self.renamed.get(name, name)) in given:
                 raise self.refusal(f"`{name}` was given twice")
-            if name not in self.ignored and value is not None:
+            if name not in self.ignored:
                 given[port] = value
-        outputs = self.run(given)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return given
 
     def run(self, given: Mapping[str, Any]) -> list[Tensor]:
         """Run on values named as the file's inputs are."""
