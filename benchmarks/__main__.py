@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    add("--size", type=_positive, help="pixels a side (default: 32 for ddpm, 512 for sd15, otherwise 256)")
+    add("--size", type=_positive, help="pixels a side (default: 32 for ddpm, 512 for sd15, 1024 for sdxl, else 256)")
     add("--batch", type=_positive, default=1)
     add("--steps", type=_positive, help="default: 16 for policy, otherwise 20")
     add("--rounds", type=_positive, default=5)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepfold import backends, dynamo
+from stepfold import dynamo
 from stepfold.accuracy import relative_error
 
 
@@ -49,7 +49,6 @@ def race(rounds: int = 11) -> None:
 
 
 def _race(model: nn.Module, inputs: Callable[[], tuple[Tensor, ...]], folder: Path, rounds: int) -> str:
-    backends.get("onnxruntime")
     import onnxruntime
 
     torch.onnx.export(model, inputs(), folder / "plain.onnx", verbose=False)

@@ -19,7 +19,6 @@ import stepfold
 from benchmarks import compiled, machine
 from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS
-from stepfold import backends
 from stepfold.kernels.convolution import convolve, store_kernels
 from stepfold.kernels.winograd import SCHEMES
 from stepfold.lowering.convolution import estimate
@@ -89,7 +88,8 @@ def changes() -> None:
             first = seconds(lambda: [unet(*inputs()) for _ in range(3)])
             step, extra = seconds(lambda: unet(*inputs())), (machine.resident_bytes() - before) / weights
             print(f"{memory}: first three calls {first:.1f} s, then {step:.2f} s; extra memory {extra:.2f}x")
-        print(f"Overhead: {_overhead(unet, partial(inputs, 8), 15) * 1e3:.2f} ms a call")
+        print(f"Overhead after a step has emptied the caches: {_overhead(unet, partial(inputs, 8), 15) * 1e3:.2f} ms")
+        print(f"A call that repeats the last one: {seconds(partial(unet, *inputs(8)), 101) * 1e3:.2f} ms")
         unet.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"], init_lora_weights=False))
         unet(*inputs())
         for title, change in (
@@ -138,18 +138,21 @@ def tiles() -> None:
 
 def load() -> None:
     """A call through `stepfold.load`, less a run on ONNX Runtime with everything bound in advance."""
-    backends.get("onnxruntime")
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
     ids = torch.randint(5, 100, (1, 8))
     text = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
     speech = {"input": ids[:, :2], "input_lengths": torch.tensor([2]), "scales": torch.tensor([0.0, 1.0, 0.0])}
-    for repository, name, inputs, rounds in (
-        ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", text, 1000),
-        ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", speech, 300),
+    small, folder = stepfold.accelerate(nn.Linear(64, 64), progress=False), tempfile.TemporaryDirectory()
+    small(x := torch.randn(4, 64))
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    for title, path, inputs, rounds in (
+        ("One small layer", stepfold.export(small, folder.name)[0], {"input": x}, 5000),
+        ("MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), text, 1000),
+        ("Piper", hf_hub_download("rhasspy/piper-voices", voice), speech, 300),
     ):
-        module = stepfold.load(hf_hub_download(repository, name))
+        module = stepfold.load(path)
         session: onnxruntime.InferenceSession = module._runner._session  # The same session, so only our part differs.
         binding = session.io_binding()
         for key, tensor in inputs.items():
@@ -160,7 +163,7 @@ def load() -> None:
             for _ in range(rounds)
         ]
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        print(f"{repository}: {theirs * 1e6:.0f} us prebound, {(ours - theirs) * 1e6:+.0f} us through load")
+        print(f"{title}: {theirs * 1e6:.0f} us prebound, {(ours - theirs) * 1e6:+.0f} us through load")
 
 
 MEASUREMENTS = {f.__name__: f for f in (overhead, start, changes, growth, tiles, load)} | {"compiled": compiled.race}

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import stepfold.backends  # noqa: F401 - turns the runtimes' telemetry off before any test imports one
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

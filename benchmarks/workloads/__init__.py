@@ -6,8 +6,9 @@ from benchmarks.workloads.ddpm import Ddpm
 from benchmarks.workloads.frame import Frame
 from benchmarks.workloads.hunyuan import Hunyuan
 from benchmarks.workloads.sd15 import Sd15
+from benchmarks.workloads.sdxl import Sdxl
 from benchmarks.workloads.vae import Vae
 
-WORKLOADS: dict[str, type[Workload]] = {kind.name: kind for kind in (Ddpm, Frame, Vae, Sd15, Hunyuan, Anima)}
+WORKLOADS: dict[str, type[Workload]] = {kind.name: kind for kind in (Ddpm, Frame, Vae, Sd15, Sdxl, Hunyuan, Anima)}
 
 __all__ = ["WORKLOADS", "Workload"]

@@ -8,6 +8,10 @@ from typing import cast
 from stepfold.backends.base import Backend
 from stepfold.errors import UsageError
 
+# Both runtimes report usage to their makers unless told not to, before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
 _MODULES = {"torch": "aten", "onnxruntime": "ort", "openvino": "ov", "inductor": "inductor", "tensorrt": "trt"}
 NAMES = tuple(_MODULES)
 # A rough price for a trial, known without importing the runtime: seconds, and seconds for each node.
@@ -25,7 +29,4 @@ def get(name: str) -> Backend:
     """Return a backend, or say why it cannot run here."""
     if name not in NAMES:
         raise UsageError(f"there is no backend {name!r}; choose from auto, {', '.join(NAMES)}")
-    # Both runtimes report usage to their makers unless told not to, before they are imported.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     return cast(Backend, import_module(f"stepfold.backends.{_MODULES[name]}"))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold import backends, patching
+from stepfold import patching
 from stepfold.accuracy import check, limit_for
 from stepfold.backends.onnx_file import write_model
 from stepfold.backends.reexport import lower_for_gpu, lower_for_onnx, shape_ranges, to_onnx
@@ -57,7 +57,6 @@ SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}
 def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> list[Path]:
     if format not in SUFFIXES:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
-    backends.get("onnxruntime")
     if format == "tensorrt":
         library()
     called = {name: stage for name, stage in patching.stages(target) if stage.tuner and not stage.is_loop}

@@ -53,7 +53,8 @@ class Walk:
         self.dials: list[Dial] = []
         self.numbers: dict[str, float] = {}
         self.classes: dict[type, None] = {}
-        self.views: list[Collection[Any]] = [*(hooks.values() for hooks in _GLOBAL_HOOKS)]
+        self.views: list[Collection[Any]] = list(_GLOBAL_HOOKS)
+        self.states: list[tuple[dict[str, Any], list[str]]] = []  # each module's attributes, and which ones matter
         self.cells: list[tuple[Any, Any]] = []
         self.arrays: list[np.ndarray] = []
         self.shared: list[Any] = []  # what a copy of the module may keep as it is
@@ -85,7 +86,7 @@ class Walk:
         elif isinstance(value, nn.Module):
             self._module(value, path)
         elif isinstance(value, dict):
-            self.views.append(value.values())
+            self.views.append(value.values() if value else value)
             if value and type(value) is dict and not _is_registry(value):
                 self.views.append(value.keys())
             self._items(value, value.items(), path, dials and type(value) is dict)
@@ -142,13 +143,13 @@ class Walk:
     def _module(self, module: nn.Module, path: str) -> None:
         self._class(type(module))
         state = vars(module)
-        self.views.append(state.values())
+        self.states.append((state, [name for name in state if name not in libraries.INERT_ATTRIBUTES]))
         self.library_hooks += [state[name] for name in libraries.HOOK_ATTRIBUTES if name in state]
         # Whatever is put round the stage itself runs before and after the engine.
         outer = module is self._root and self._method == "forward"
         if not outer:
             for hooks in (module._forward_hooks, module._forward_pre_hooks):
-                self.views.append(hooks.values())
+                self.views.append(hooks.values() if hooks else hooks)
                 self.tokens += [getattr(hook, "__qualname__", type(hook)) for hook in hooks.values()]
                 if module is not self._root and not all(map(libraries.is_traceable_hook, hooks.values())):
                     self.obstacle = f"{path[1:]} has a forward hook, which only the original code can call"

@@ -57,11 +57,13 @@ class Weights:
             self._epoch = _Registry.epoch
         self._marked = list(filter(is_copy_on_write, self.tensors))
         self._layout = _layout(self.tensors)
-        self.digests = list(zip(contents, [t.dtype for t in self.tensors], *self._layout[1:], strict=True))
+        pairs = zip(contents, self.tensors, strict=True)
+        self.digests = [(content, t.dtype, t.storage_offset(), t.stride(), t.shape) for content, t in pairs]
 
 
-def _layout(tensors: list[Tensor]) -> list[list[object]]:
-    return [list(map(probe, tensors)) for probe in _PROBES]  # type: ignore[arg-type]
+def _layout(tensors: list[Tensor]) -> list[int]:
+    """Hash where the tensors lie. Keeping thousands of tuples would cost cache misses and garbage collections."""
+    return [hash(tuple(map(hash, map(probe, tensors)))) for probe in _PROBES]  # type: ignore[arg-type]
 
 
 def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
