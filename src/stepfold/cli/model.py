@@ -54,7 +54,7 @@ def _load(name: str, dtype: torch.dtype) -> Any:
     try:
         from diffusers import DiffusionPipeline
 
-        return DiffusionPipeline.from_pretrained(str(path) if path.exists() else name, torch_dtype=dtype)
+        return DiffusionPipeline.from_pretrained(str(path) if path.exists() else name, dtype=dtype)
     except Exception as error:  # The hub, the file formats and the model classes each have errors of their own.
         remedy = (
             "check the folder's files" if path.exists() else "it is no folder here, so check the id and the network"
