@@ -52,14 +52,15 @@ def accelerate(
         arena_gb: a limit on ONNX Runtime's CUDA arena.
         plugins: TensorRT plugin libraries.
     """
-    options = make_options(
-        backend, cache_dir, strict, memory, skip, progress, providers, cuda_graphs, workspace_gb, arena_gb, plugins
-    )
+    options = make_options(**{name: value for name, value in locals().items() if name in _KEYWORDS})
     _probe(target, options)
     if any(stage.options != options for _, stage in patching.stages(target)):
         patching.uninstall(target)
     patching.install(target, options)
     return target
+
+
+_KEYWORDS: Mapping[str, Any] = accelerate.__kwdefaults__ or {}
 
 
 def warmup(target: Any, run: Callable[[int], Any], *, min_psnr: float | None = None) -> Report:
@@ -149,26 +150,18 @@ def load(
     return loader.folder(source, like) if source.is_dir() else loader.file(source, like, method)
 
 
-def make_options(
-    backend: str | Mapping[str, str] = "auto",
-    cache_dir: str | os.PathLike[str] | None = None,
-    strict: bool = False,
-    memory: str = "default",
-    skip: str | Iterable[str] = (),
-    progress: bool = True,
-    providers: str | Sequence[str] = (),
-    cuda_graphs: bool = True,
-    workspace_gb: float | None = None,
-    arena_gb: float | None = None,
-    plugins: Iterable[str | os.PathLike[str]] = (),
-) -> Options:
-    """Validate the keywords of `accelerate`."""
-    skipped = _as_set(skip)
+def make_options(**keywords: Any) -> Options:
+    """Validate keywords of `accelerate`. Those left out have its defaults."""
+    if strange := keywords.keys() - _KEYWORDS.keys():
+        raise UsageError(f"there is no option {min(strange)!r}; choose from {', '.join(_KEYWORDS)}")
+    given = {**_KEYWORDS, **keywords}
+    backend, strict, memory, progress = map(given.pop, ("backend", "strict", "memory", "progress"))
+    skipped = _as_set(given.pop("skip"))
     if unknown := skipped.difference(OPTIONAL):
         raise UsageError(f"there is no pass {min(unknown)!r} to skip; choose from {', '.join(OPTIONAL)}")
     if memory not in machine.SHARES:
         raise UsageError(f"memory is {memory!r}; choose from {', '.join(machine.SHARES)}")
-    runtime = Runtime.parse(cache_dir, providers, cuda_graphs, workspace_gb, arena_gb, plugins)
+    runtime = Runtime.parse(**given)
     by_stage = dict(backend) if isinstance(backend, Mapping) else {"*": backend}
     default = by_stage.pop("*", "auto")
     # Only one backend has providers, so naming them chooses it.

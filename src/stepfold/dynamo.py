@@ -25,19 +25,6 @@ from stepfold.options import Options
 from stepfold.reports import Report
 from stepfold.stage import Stage
 
-_OPTIONS = (
-    "backend",
-    "cache_dir",
-    "strict",
-    "memory",
-    "skip",
-    "progress",
-    "providers",
-    "cuda_graphs",
-    "workspace_gb",
-    "arena_gb",
-    "plugins",
-)
 # One graph serves every instance of a module's class. Each instance has engines of its own, up to this many.
 _MAX_INSTANCES = 64
 
@@ -62,8 +49,6 @@ def onnxrt_backend(module: GraphModule, inputs: Sequence[Any], mode: str | None 
 def _compile(module: GraphModule, inputs: Sequence[Any], given: dict[str, Any]) -> Callable[..., Any]:
     if "provider" in given:
         given["providers"] = given.pop("provider")
-    if unknown := given.keys() - set(_OPTIONS):
-        raise UsageError(f"there is no option {min(unknown)!r}; choose from {', '.join(_OPTIONS)}")
     defaults: dict[str, Any] = {"providers": os.environ.get("ONNXRT_PROVIDER", ""), "progress": False}
     options = replace(api.make_options(**defaults | given), first_choice="onnxruntime", partition=True)
     if options.backend != "auto":
