@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", help=f"who races beside eager: comma-separated KIND[:KEY=VALUE]..., of {', '.join(KINDS)}")
     add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
     add("--latent", action="store_true", help="stop text-to-image requests before the VAE")
+    add("--full", action="store_true", help="give hunyuan and anima all of their layers, and 1024 px")
     add("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
     add("--device", default="cpu")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))

@@ -92,7 +92,7 @@ def format_race(result: dict[str, Any]) -> str:
         cells = ["-" if row.get(key) is None else style.format(row[key]) for key, (_, style) in COLUMNS.items()]
         notes = [row["failure"] and f"failed: {row['failure']}", row.get("note"), in_heats and f"heat {row['heat']}"]
         table.append([row["name"], *cells, "; ".join(filter(None, notes)).replace("|", "\\|")])
-    switches = "".join(f" --{switch}" for switch in ("latent", "smoke") if result[switch])
+    switches = "".join(f" --{switch}" for switch in ("latent", "smoke", "full") if result[switch])
     lines = [
         f"### {result['workload']}{switches}\n",
         "{size} px, batch {batch}, {steps} steps, {dtype} on {device}, {gflop:,.1f} GFLOP in eager; ".format(**result)

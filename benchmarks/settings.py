@@ -14,6 +14,7 @@ class Settings:
     steps: int | None = None
     latent: bool = False
     smoke: bool = False
+    full: bool = False
     device: str = "cpu"
     dtype: str = "float32"
 

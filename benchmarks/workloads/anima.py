@@ -1,4 +1,4 @@
-"""Anima at its real widths, with 4 of its 28 blocks, 4 of Qwen3's 28 layers and 1 of the conditioner's 6."""
+"""Anima at its real widths, with 4 of its 28 blocks, 4 of Qwen3's 28 layers and 1 of the conditioner's 6, or all."""
 
 from typing import Any
 
@@ -15,10 +15,11 @@ class Anima(TextToImage):
     """The VAE clamps inside `decode`, so only `--latent` gives an unclamped output."""
 
     name = "anima"
+    full_size = 1024
     stage_names = ("text_encoder", "text_conditioner", "transformer", "vae.decode")
 
     def create(self) -> Any:
-        text_width, layers = self.scaled(1024, 32), self.scaled(4, 1)
+        text_width, layers = self.scaled(1024, 32), self.depth(28, 4, 1)
         heads, head_width = self.scaled(16, 2), self.scaled(128, 12)
         qwen = transformers.Qwen3Config(
             vocab_size=len(VOCABULARY),
@@ -44,7 +45,7 @@ class Anima(TextToImage):
                 source_dim=text_width,
                 target_dim=text_width,
                 model_dim=text_width,
-                num_layers=1,
+                num_layers=self.depth(6, 1, 1),
                 num_attention_heads=heads,
                 target_vocab_size=len(VOCABULARY),
                 min_sequence_length=PADDED_TOKENS,

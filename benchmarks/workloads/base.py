@@ -15,13 +15,15 @@ class Workload(ABC):
 
     name: ClassVar[str]
     default_size: ClassVar[int] = 256
+    full_size: ClassVar[int | None] = None
     default_steps: ClassVar[int] = 20
     suits_ncnn: ClassVar[bool] = False
     stage_names: ClassVar[tuple[str, ...]]  # `component` or `component.method`; an empty component is the model
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.size = settings.size or (32 if settings.smoke else self.default_size)
+        usual = (settings.full and self.full_size) or self.default_size
+        self.size = settings.size or (32 if settings.smoke else usual)
         self.steps = settings.steps or self.default_steps
 
     @property
@@ -30,7 +32,7 @@ class Workload(ABC):
 
     @abstractmethod
     def create(self) -> Any:
-        """Return the model, on the CPU in fp32."""
+        """Return the model in fp32."""
 
     @abstractmethod
     def run(self, model: Any, generator: torch.Generator, steps: int) -> Tensor:
@@ -39,13 +41,17 @@ class Workload(ABC):
     def build(self) -> Any:
         """Return the model on its device, with the same weights in every process."""
         torch.manual_seed(0)
-        model = self.create()
+        with torch.device(self.settings.device if self.random_weights else "cpu"):
+            model = self.create()
+        if self.settings.on_cuda and hasattr(model, "scheduler"):  # Users' schedulers keep their tables on the host.
+            model.scheduler = type(model.scheduler).from_config(model.scheduler.config)
         for module in components(model):
             if self.random_weights:
                 _perturb_constants(module)
             nn.Module.to(module.eval(), self.settings.device, self.settings.torch_dtype)
         if hasattr(model, "set_progress_bar_config"):
             model.set_progress_bar_config(disable=True)
+        torch.cuda.empty_cache()
         return model
 
     @torch.no_grad()
@@ -67,6 +73,10 @@ class Workload(ABC):
     def scaled(self, real: int, smoke: int) -> int:
         """Choose between a real size and its tiny stand-in."""
         return smoke if self.settings.smoke else real
+
+    def depth(self, full: int, cut: int, smoke: int) -> int:
+        """Choose a number of layers: all of them, as many as a CPU can race, or a tiny stand-in."""
+        return self.scaled(full if self.settings.full else cut, smoke)
 
 
 def components(model: Any) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""HunyuanDiT at its real widths, with 6 of its 40 blocks and 4 of each text encoder's 24 layers."""
+"""HunyuanDiT at its real widths, with 6 of its 40 blocks and 4 of each text encoder's 24 layers, or all."""
 
 from typing import Any
 
@@ -12,10 +12,11 @@ from benchmarks.workloads.vae import create_vae
 
 class Hunyuan(TextToImage):
     name = "hunyuan"
+    full_size = 1024
     stage_names = ("text_encoder", "text_encoder_2", "transformer", "vae.decode")
 
     def create(self) -> Any:
-        bert_width, t5_width, text_layers = self.scaled(1024, 32), self.scaled(2048, 32), self.scaled(4, 1)
+        bert_width, t5_width, text_layers = self.scaled(1024, 32), self.scaled(2048, 32), self.depth(24, 4, 1)
         heads, head_width = self.scaled(16, 2), self.scaled(88, 8)
         bert = transformers.BertConfig(
             vocab_size=len(VOCABULARY),
@@ -33,7 +34,7 @@ class Hunyuan(TextToImage):
             feed_forward_proj="gated-gelu",
         )
         transformer = diffusers.HunyuanDiT2DModel(
-            num_layers=self.scaled(6, 4),
+            num_layers=self.depth(40, 6, 4),
             num_attention_heads=heads,
             attention_head_dim=head_width,
             hidden_size=heads * head_width,
