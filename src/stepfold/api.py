@@ -63,7 +63,9 @@ def accelerate(
 _KEYWORDS: Mapping[str, Any] = accelerate.__kwdefaults__ or {}
 
 
-def warmup(target: Any, run: Callable[[int], Any], *, min_psnr: float | None = None) -> Report:
+def warmup(
+    target: Any, run: Callable[[int], Any], *, min_psnr: float | None = None, search_seconds: float | None = None
+) -> Report:
     """Repeat `run(seed)` until every stage has settled, then compare one whole request with the original.
 
     `run` performs one request and returns its output: tensors, arrays or pictures, in any container. `min_psnr` is the
