@@ -19,7 +19,10 @@ def digest(value: object) -> str:
 def folder_for(workload: Workload) -> Path:
     """Name a folder after all that decides the weights and the graphs, the workloads' own source included."""
     package = Path(__file__).parent
-    sources = [path.read_bytes() for path in (package / "policy.py", *sorted(package.glob("workloads/*.py")))]
+    sources = [
+        path.read_bytes()
+        for path in (package / "policy.py", package / "digits.py", *sorted(package.glob("workloads/*.py")))
+    ]
     versions = machine.versions("torch", "diffusers", "transformers", "onnxscript", "pnnx")
     key = digest((replace(workload.settings, size=workload.size, steps=None), versions, sources))
     return platformdirs.user_cache_path("stepfold-benchmarks") / f"{workload.name}-{key}"
