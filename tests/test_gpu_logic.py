@@ -31,8 +31,8 @@ def graphs(monkeypatch):
     made, load = [], aten.load
 
     def graphed(job, artifact):
-        immutable = [name.startswith("value") for name in job.inputs]
-        made.append(cuda_graph._Graphed(load(job, artifact), job, immutable, cuda_graph.contextlib.nullcontext))
+
+        made.append(cuda_graph._Graphed(load(job, artifact), job))
         return made[-1]
 
     monkeypatch.setattr(aten, "load", graphed)

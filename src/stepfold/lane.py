@@ -29,7 +29,8 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        self._last: Any = None  # the stream that has the latest work on the shared memory
         self._scratch: Tensor | None = None
 
     @cached_property
@@ -38,14 +39,22 @@ class Lane:
         with torch.cuda.device(self.device):
             return torch.cuda.MemPool()
 
+    def follow(self) -> None:
+        """Order the caller's stream after all earlier use of the shared memory. The lock must be held."""
+        caller = torch.cuda.current_stream(self.device)
+        if self._last is not None and caller != self._last:
+            caller.wait_stream(self._last)
+        self._last = caller
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Order the lane after the caller's stream, and the caller's after the lane. The host waits for neither.
 
         Tensors made on the caller's stream may be freed as soon as the turn ends: whatever reuses them comes later.
         """
-        with self._lock, torch.cuda.device(self.device):
-            caller = torch.cuda.current_stream(self.device)
+        with self.lock, torch.cuda.device(self.device):
+            self.follow()
+            caller = self._last
             self.stream.wait_stream(caller)
             try:
                 yield

@@ -12,6 +12,9 @@ _private: Any = torch._C
 storage_address: Callable[[Tensor], int] = _private._data_address
 is_copy_on_write: Callable[[Tensor], bool] = _private._is_cow_tensor
 
+_WORDS = 2**22
+# Odd multipliers whose bits look random.
+_MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
 _READ_ONLY = 0x100
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -32,6 +35,18 @@ def digest(tensor: Tensor) -> Hashable:
     """Return a key that is equal for tensors with the same shape, type and bits."""
     dense = tensor.resolve_conj().resolve_neg().contiguous().cpu()
     return xxhash.xxh3_128_intdigest(memory(dense)), tensor.shape, tensor.dtype
+
+
+def device_digest(data: Tensor) -> Hashable:
+    """Hash a vector of whole 64-bit words where it lies. Each is mixed with its position, one to one, and summed."""
+    words, sums = data.view(torch.int64), []
+    for start in range(0, len(words), _WORDS):
+        piece = words[start : start + _WORDS]
+        mixed = torch.arange(start, start + len(piece), device=data.device).mul_(_MIXERS[0]).add_(piece)
+        for factor in _MIXERS:
+            mixed.bitwise_xor_((mixed >> 32).bitwise_and_(2**32 - 1)).mul_(factor)
+            sums.append(mixed.sum())
+    return text_digest(torch.stack(sums).tolist(), len(words))
 
 
 def text_digest(*parts: object) -> str:

@@ -1,4 +1,4 @@
-"""The `torch` backend: the rewritten graph as a flat function, on stepfold's CPU kernels or under a CUDA graph."""
+"""The `torch` backend: the rewritten graph as a flat function, on stepfold's kernels; on a GPU, as a CUDA graph."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold import kernels
+from stepfold import gpu, kernels
 from stepfold.backends.base import Engine, Job, bind_constants
-from stepfold.backends.cuda_graph import fastest_attention, on_gpu
+from stepfold.backends.cuda_graph import on_gpu
 from stepfold.graph import to_function
 from stepfold.kernels import buffers
 from stepfold.lowering import lower_to_kernels
 from stepfold.options import Runtime
 from stepfold.passes import Rewrites
-from stepfold.passes.device import channels_last, move_to_device
+from stepfold.passes.device import channels_last, is_on, move_to_device
 from stepfold.passes.projections import fuse_projections
 from stepfold.passes.widen import widen
 
@@ -32,8 +32,13 @@ def probe(device: torch.device, runtime: Runtime) -> str:
 def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
     if device.type == "cuda":
         rewrites.apply("move_to_device", move_to_device, graph, device)
-        rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, math.inf)
-        rewrites.apply("convolution", channels_last, graph)
+        if "triton" not in rewrites.skip and gpu.supported(device) and is_on(graph, device):
+            from stepfold.gpu.lowering import lower_to_triton
+
+            lower_to_triton(graph, rewrites)
+        else:
+            rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, math.inf)
+            rewrites.apply("convolution", channels_last, graph)
     elif device.type == "cpu":
         native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
         rewrites.apply("widen", widen, graph, [dtype for dtype, supported in native.items() if not supported()])
@@ -44,7 +49,7 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
 def load(job: Job, artifact: bytes) -> Engine:
     run, generous = bind_constants(to_function(job.graph), job.graph, job.constants), job.copy
     if job.device.type == "cuda":
-        return on_gpu(run, job, fastest_attention(job.graph, {}))
+        return on_gpu(run, job)
 
     def engine(*inputs: Tensor) -> Sequence[Tensor]:
         try:

@@ -1,58 +1,40 @@
 """Run an engine of torch operations as a CUDA graph: one for each set of shapes, all in their lane's pool."""
 
-import contextlib
+import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepfold.backends.base import Engine, Job
-from stepfold.cost import flops
+from stepfold.gpu.choice import remembering
 from stepfold.graph import aten, has_effect, is_tensor, placeholders, source, spec
-from stepfold.timing import race
+from stepfold.tensors import storage_address
 
 MAX_GRAPHS = 8
-_FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
-_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-Scope = Callable[[], AbstractContextManager[Any]]
+# A capture starts by waiting for the whole device, which would break another that is under way.
+_capturing = threading.Lock()
 
 
-def on_gpu(engine: Engine, job: Job, scope: Scope = contextlib.nullcontext) -> Engine:
-    """Wrap an engine whose graph has been through `move_to_device`. `scope` is entered while its kernels are chosen."""
-    nodes = [node for node in placeholders(job.graph) if source(node) != "constant"]
-    if job.runtime.cuda_graphs and _can_capture(job.graph):
-        return _Graphed(engine, job, [source(node) == "value" for node in nodes], scope)
-    devices = [spec(node).device for node in nodes]
-    return lambda *inputs: engine(
-        *(x.to(device, non_blocking=x.is_cpu) for x, device in zip(inputs, devices, strict=True))
-    )
+def on_gpu(engine: Engine, job: Job) -> Engine:
+    """Wrap an engine on the job's constants, whose graph has been through `move_to_device`."""
+    devices = [spec(node).device for node in placeholders(job.graph) if source(node) != "constant"]
+    device, store = job.device, job.runtime.store
+
+    def direct(*inputs: Tensor) -> Sequence[Tensor]:
+        with torch.cuda.device(device), remembering(store):
+            return engine(*(x.to(place, non_blocking=_is_staged(x)) for x, place in zip(inputs, devices, strict=True)))
+
+    return _Graphed(direct, job) if job.runtime.cuda_graphs and _can_capture(job.graph) else direct
 
 
-def fastest_attention(graph: Graph, sizes: Mapping[str, int]) -> Scope:
-    """Race torch's attention kernels on the graph's largest attention. Which wins depends on the GPU and the shape."""
-    nodes = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
-    if not nodes:
-        return contextlib.nullcontext
-    specs = [spec(item).at(sizes) for item in max(nodes, key=flops).args[:3]]
-    tensors = [torch.zeros(item.shape, dtype=item.dtype, device=item.device) for item in specs]
-    scopes = [partial(sdpa_kernel, order, set_priority=True) for order in (_FLASH_FIRST, _CUDNN_FIRST)]
-
-    def attend(scope: Scope) -> None:
-        with scope():
-            for _ in range(10):
-                aten.scaled_dot_product_attention(*tensors, enable_gqa=specs[0].shape[1] != specs[1].shape[1])
-
-    flash, cudnn = race([partial(attend, scope) for scope in scopes], tensors)
-    return scopes[cudnn < flash]
+def _is_staged(tensor: Tensor) -> bool:
+    """Tell whether a copy from a tensor has read it by the time it returns, even without waiting for the GPU."""
+    return tensor.is_cpu and not tensor.is_pinned()
 
 
 def _can_capture(graph: Graph) -> bool:
@@ -66,49 +48,66 @@ def _can_capture(graph: Graph) -> bool:
 
 @dataclass
 class _Recording:
-    graph: Any
+    graph: "torch.cuda.CUDAGraph"
     inputs: list[Tensor]
     outputs: Sequence[Tensor]
-    sources: list[Callable[[], Tensor | None]]  # the tensor last copied into each input
+    sources: list[Callable[[], Tensor | None]]  # the earlier part's result that each input holds
 
 
 class _Graphed:
     provider = "CUDA graph"
 
-    def __init__(self, engine: Engine, job: Job, immutable: list[bool], scope: Scope) -> None:
-        self._engine, self._immutable, self._scope = engine, immutable, scope
-        self._lane = job.runtime.lanes[job.device]
+    def __init__(self, engine: Engine, job: Job) -> None:
+        self._engine, self._lane = engine, job.runtime.lanes[job.device]
+        self._immutable = [name.startswith("value") for name in job.inputs]
+        self._constants = list(job.constants.values())
+        self._addresses: list[int] = []
         self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        key = tuple(tensor.shape for tensor in inputs)
-        with self._lane.turn():
-            if key not in self._recordings:
-                self._recordings[key] = self._record(inputs)
-                if len(self._recordings) > MAX_GRAPHS:
-                    self._recordings.popitem(last=False)
-            self._recordings.move_to_end(key)
-            recording = self._recordings[key]
+        with self._lane.lock:
+            recording = self._recording(inputs)
             if recording is None:
-                return self._engine(*(tensor.to(self._lane.device) for tensor in inputs))
-            results = [torch.empty_like(tensor) for tensor in recording.outputs]
-            with torch.cuda.stream(self._lane.stream):
-                for i, tensor in enumerate(inputs):
-                    # An earlier part's result never changes, so it is copied once rather than at each step.
-                    if not (self._immutable[i] and recording.sources[i]() is tensor):
-                        recording.inputs[i].copy_(tensor, non_blocking=True)
-                        recording.sources[i] = weakref.ref(tensor)
-                recording.graph.replay()
-                # The next replay of any graph in the pool may overwrite the outputs.
-                for result, output in zip(results, recording.outputs, strict=True):
-                    result.copy_(output)
+                return self._engine(*inputs)
+            self._lane.follow()
+            self._fill(recording, inputs)
+            recording.graph.replay()
+            # The next replay of any graph in the pool may overwrite the outputs.
+            results = list(map(torch.empty_like, recording.outputs))
+            _copy(results, recording.outputs)
             return results
+
+    def _recording(self, inputs: Sequence[Tensor]) -> _Recording | None:
+        # A graph holds addresses. Offloading brings the same weights back to other ones.
+        addresses = list(map(storage_address, self._constants))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._recordings.clear()
+        key = tuple(map(Tensor.size, inputs))
+        if key not in self._recordings:
+            self._recordings[key] = self._record(inputs)
+            if len(self._recordings) > MAX_GRAPHS:
+                self._recordings.popitem(last=False)
+        self._recordings.move_to_end(key)
+        return self._recordings[key]
+
+    def _fill(self, recording: _Recording, inputs: Sequence[Tensor]) -> None:
+        targets, values = [], []
+        for i, tensor in enumerate(inputs):
+            if self._immutable[i]:  # An earlier part's result never changes, so it is copied once.
+                if recording.sources[i]() is not tensor:
+                    recording.sources[i] = weakref.ref(tensor)
+                    targets.append(recording.inputs[i])
+                    values.append(tensor)
+            else:
+                recording.inputs[i].copy_(tensor, non_blocking=_is_staged(tensor))
+        _copy(targets, values)
 
     def _record(self, inputs: Sequence[Tensor]) -> _Recording | None:
         lane = self._lane
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(lane.stream), self._scope():
-            static = [tensor.to(lane.device, copy=True, memory_format=torch.contiguous_format) for tensor in inputs]
-            self._engine(*static)  # Libraries choose kernels and allocate workspaces on a first run.
+        with _capturing, lane.turn(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(lane.stream):
+            static = [tensor.to(lane.device, copy=True) for tensor in inputs]
+            self._engine(*static)  # Kernels are compiled and chosen, and workspaces allocated, on a first run.
             graph = torch.cuda.CUDAGraph()
             try:
                 with torch.cuda.graph(graph, lane.pool.id, lane.stream, capture_error_mode="thread_local"):
@@ -117,3 +116,10 @@ class _Graphed:
                 self.provider = "CUDA"
                 return None
         return _Recording(graph, static, outputs, [lambda: None] * len(inputs))
+
+
+def _copy(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    if len(targets) == 1:
+        targets[0].copy_(values[0])
+    elif targets:
+        torch._foreach_copy_(list(targets), list(values))

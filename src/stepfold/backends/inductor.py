@@ -4,20 +4,25 @@ import contextlib
 import io
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._inductor import CompiledArtifact, cpp_builder, exc, standalone_compile
 from torch.fx import Graph
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepfold.backends.base import Engine, Job, bind_constants
-from stepfold.backends.cuda_graph import fastest_attention, on_gpu
+from stepfold.backends.cuda_graph import on_gpu
 from stepfold.backends.reexport import to_program
+from stepfold.cost import flops
 from stepfold.errors import UnavailableError, require
 from stepfold.exporting import tracing
-from stepfold.graph import placeholders
+from stepfold.graph import aten, placeholders, spec
 from stepfold.graph_json import to_json
 from stepfold.machine import describe
 from stepfold.options import Runtime
@@ -25,12 +30,17 @@ from stepfold.passes import Rewrites
 from stepfold.passes.device import move_to_device
 from stepfold.passes.segments import Function, Segment, block_starts, chain, cut
 from stepfold.tensors import text_digest
+from stepfold.timing import race
 
 SIZES = "any"
 COPIES_WEIGHTS = False
 
 # Each compile has a fixed cost, which repeats of fewer operations than this do not win back.
 LEAST_SAVING = 150
+_FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+Scope = Callable[[], AbstractContextManager[Any]]
 
 
 def probe(device: torch.device, runtime: Runtime) -> str:
@@ -52,7 +62,7 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
 def build(job: Job) -> bytes:
     """Compile each distinct block once."""
     sizes, archive = job.profile.usual, io.BytesIO()
-    scope = fastest_attention(job.graph, sizes) if job.device.type == "cuda" else contextlib.nullcontext
+    scope = _fastest_attention(job.graph, sizes) if job.device.type == "cuda" else contextlib.nullcontext
     with zipfile.ZipFile(archive, "w") as files, tempfile.TemporaryDirectory() as folder, scope():
         for key, segment in dict(_segments(job.graph)).items():
             module, path = to_program(segment.graph, sizes).graph_module, str(Path(folder, key))
@@ -70,6 +80,24 @@ def load(job: Job, artifact: bytes) -> Engine:
     constants = {name: tensor.contiguous() for name, tensor in job.constants.items()}
     engine = bind_constants(chain(job.graph, placeholders(job.graph), steps), job.graph, constants)
     return on_gpu(engine, job) if job.device.type == "cuda" else engine
+
+
+def _fastest_attention(graph: Graph, sizes: Mapping[str, int]) -> Scope:
+    """Race torch's attention kernels on the graph's largest attention. Which wins depends on the GPU and the shape."""
+    nodes = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+    if not nodes:
+        return contextlib.nullcontext
+    specs = [spec(item).at(sizes) for item in max(nodes, key=flops).args[:3]]
+    tensors = [torch.zeros(item.shape, dtype=item.dtype, device=item.device) for item in specs]
+    scopes = [partial(sdpa_kernel, order, set_priority=True) for order in (_FLASH_FIRST, _CUDNN_FIRST)]
+
+    def attend(scope: Scope) -> None:
+        with scope():
+            for _ in range(10):
+                aten.scaled_dot_product_attention(*tensors, enable_gqa=specs[0].shape[1] != specs[1].shape[1])
+
+    flash, cudnn = race([partial(attend, scope) for scope in scopes], tensors)
+    return scopes[cudnn < flash]
 
 
 def _segments(graph: Graph) -> list[tuple[str, Segment]]:

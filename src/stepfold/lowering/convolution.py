@@ -30,9 +30,8 @@ from stepfold.lowering.layers import (
     trimmed,
 )
 from stepfold.passes.dependence import weights_only
-from stepfold.passes.frames import per_axis, without_zero_padding
+from stepfold.passes.frames import doubles, per_axis, without_zero_padding
 
-_NEAREST = (aten.upsample_nearest2d, aten._upsample_nearest_exact2d)
 # Kernels up to this size stay in the last-level cache from one block of tiles to the next.
 _CACHED_BYTES = 8 * 2**20
 
@@ -60,7 +59,7 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
         x: Any
         x, (left, _, top, _) = without_zero_padding(given["input"], 2)
         padding = (top + given["padding"][0], left + given["padding"][1])
-        upsamples = (stride, *padding) == (1, 1, 1) and _doubles(x) and not {"upsample", "winograd"}.intersection(skip)
+        upsamples = (stride, *padding) == (1, 1, 1) and doubles(x) and not {"upsample", "winograd"}.intersection(skip)
         x = x.args[0] if upsamples else x
         activate = calls(x, aten.silu.default) and len(x.users) == 1
         x = x.args[0] if activate else x
@@ -121,13 +120,3 @@ def _candidates(graph: Graph, size: int) -> Iterator[tuple[Node, dict[str, Any]]
             and flops(node) >= MIN_FLOPS
         ):
             yield node, given
-
-
-def _doubles(node: Any) -> bool:
-    if getattr(node.target, "overloadpacket", None) not in _NEAREST:
-        return False
-    given = arguments(node)
-    # A scale of 2.1 can give the same size from other pixels.
-    scales = given.get("scale_factors") or [given.get("scales_h"), given.get("scales_w")]
-    sizes = tuple(2 * size for size in spec(node.args[0]).shape[2:])
-    return spec(node).shape[2:] == sizes and all(scale in (None, 2) for scale in scales)

@@ -25,9 +25,10 @@ OPTIONAL = (
     "attention",
     "prune_keys",
     "epilogue",
+    "triton",
 )
 # These round more than the original does, so they are the first to go if an engine fails its check.
-REASSOCIATING = frozenset({"winograd", "strassen", "half_attention"})
+REASSOCIATING = frozenset({"winograd", "strassen", "half_attention", "triton"})
 
 
 @dataclass

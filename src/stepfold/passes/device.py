@@ -41,6 +41,11 @@ def move_to_device(graph: Graph, device: torch.device) -> int:
     return len(hosted)
 
 
+def is_on(graph: Graph, device: torch.device) -> bool:
+    """Tell whether all that a graph computes is on one device."""
+    return all(spec(node).device == device for node in graph.nodes if is_tensor(node) and node.op != "placeholder")
+
+
 def channels_last(graph: Graph) -> int:
     """Give cuDNN its own layout. One convolution's result keeps it, so the conversions after the first cost nothing."""
     convolutions = graph.find_nodes(op="call_function", target=aten.conv2d.default)

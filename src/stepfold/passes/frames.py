@@ -4,9 +4,13 @@ Video autoencoders decode a picture as one frame, padded in time with zeros. All
 only zeros. Inputs of several frames, and any other padding in time, are left alone.
 """
 
+from typing import Any
+
 from torch.fx import Graph, Node
 
 from stepfold.graph import Spec, arguments, aten, calls, emit, spec, substitute
+
+_NEAREST = (aten.upsample_nearest2d, aten._upsample_nearest_exact2d)
 
 
 def flatten_single_frames(graph: Graph) -> int:
@@ -45,6 +49,17 @@ def without_zero_padding(node: Node, axes: int) -> tuple[Node, tuple[int, ...]]:
         if plain and given.get("mode", "constant") == "constant" and not given["value"]:
             return given["self"], amounts + (0,) * (2 * axes - len(amounts))
     return node, (0,) * (2 * axes)
+
+
+def doubles(node: Any) -> bool:
+    """Tell whether a node is nearest upsampling by two."""
+    if getattr(node.target, "overloadpacket", None) not in _NEAREST:
+        return False
+    given = arguments(node)
+    # A scale of 2.1 can give the same size from other pixels.
+    scales = given.get("scale_factors") or [given.get("scales_h"), given.get("scales_w")]
+    sizes = tuple(2 * size for size in spec(node.args[0]).shape[2:])
+    return spec(node).shape[2:] == sizes and all(scale in (None, 2) for scale in scales)
 
 
 def _flat(node: Node) -> Spec:

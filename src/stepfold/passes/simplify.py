@@ -50,7 +50,7 @@ def _is_identity(node: Node) -> bool:
         return not (arguments(node)["train"] and arguments(node)["p"])
     if node.target in (aten.mul.Tensor, aten.div.Tensor):
         return bool(node.args[1] == 1)
-    return family in _COPIES
+    return family in _COPIES or node.target is aten.repeat_interleave.self_int
 
 
 def merge_duplicates(graph: Graph) -> int:

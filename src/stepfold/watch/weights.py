@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from stepfold.tensors import digest, is_copy_on_write, storage_address
+from stepfold.tensors import device_digest, digest, is_copy_on_write, storage_address
 
 _PROBES = (storage_address, Tensor.storage_offset, Tensor.stride, Tensor.size)
 
@@ -81,7 +81,8 @@ def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
         _mark(tensor)
     storage = tensor.untyped_storage()
     with torch.inference_mode():
-        value = digest(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
+        data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        value = device_digest(data) if data.is_cuda and len(data) >= 2**21 and len(data) % 8 == 0 else digest(data)
     if is_copy_on_write(tensor):
         _Registry.digests[storage] = value
         _Registry.epoch += 1
