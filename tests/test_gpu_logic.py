@@ -12,7 +12,7 @@ from helpers import Denoiser, Function, agree, error, only, pair, sample
 from torch import nn
 
 import stepfold
-from stepfold import readback
+from stepfold import head_start, readback
 from stepfold.backends import aten, cuda_graph, inductor, ort, ort_providers
 from stepfold.backends.ort_providers import CPU, CUDA, TENSORRT
 from stepfold.graph import duplicate, is_tensor, placeholders, source, spec, to_function
@@ -20,6 +20,7 @@ from stepfold.lane import Lane
 from stepfold.options import Runtime
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, move_to_device
+from stepfold.tensors import device_digest
 
 GPU = torch.device("cuda", 1)
 
@@ -71,6 +72,39 @@ def test_the_host_waits_once_a_request_and_still_notices_a_silent_edit(monkeypat
         for _ in range(2):
             agree(fast, reference, lambda model: model(x, t, prompt))
         prompt.numpy()[0, 0] += 5
+
+
+def test_a_step_queued_before_the_watch_is_used_only_if_nothing_has_changed(graphs, monkeypatch):
+    monkeypatch.setattr(readback, "is_remote", lambda tensor: True)
+    monkeypatch.setattr(head_start, "MIN_WEIGHTS", 1)
+    fast, reference = pair(Denoiser(), backend="torch")
+    for seed in range(3):
+        sample(fast, seed, steps=8)
+    events, tracker, replay = [], fast.forward.tuner.tracker, fake_cuda.CUDAGraph.replay
+    monkeypatch.setattr(tracker, "current", lambda look=tracker.current: events.append("watch") or look())
+    monkeypatch.setattr(fake_cuda.CUDAGraph, "replay", lambda graph: events.append("replay") or replay(graph))
+    prompt = torch.randn(2, 5, 16)
+    edits = (
+        lambda model: model.key.weight.data.mul_(2),
+        lambda model: model.out.bias.data.add_(1),
+        lambda model: setattr(model, "query", nn.Identity()),
+        lambda model: prompt.numpy().__iadd__(1),
+    )
+    for edit in edits:
+        for model in (fast, reference):
+            edit(model)
+        for t, x in enumerate(torch.randn(20, 2, 6, 16)):
+            events.clear()
+            agree(fast, reference, lambda model, x=x, t=t: model(x, torch.tensor(t), prompt))
+        assert events == ["replay", "watch"]
+
+
+def test_a_digest_made_on_the_device_sees_every_bit_and_the_order():
+    data = torch.zeros(4, dtype=torch.int64)
+    data[1] = -1
+    variants = [data, data.flip(0), ~data, data[:3]]
+    variants += [data ^ (torch.tensor(mask) << bit) for bit in range(64) for mask in ([0, 0, 1, 0], [1, 0, 1, 0])]
+    assert len({device_digest(item.view(torch.uint8)) for item in [*variants, data.clone()]}) == len(variants)
 
 
 def test_rewrites_for_a_gpu_leave_nothing_on_the_host_and_keep_the_values():

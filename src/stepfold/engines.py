@@ -160,7 +160,7 @@ class Engines:
         return sum((held | incoming).values())
 
 
-@dataclass
+@dataclass(eq=False)
 class _Selecting:
     engine: Engine
     positions: list[int]

@@ -25,6 +25,11 @@ def require_gpu(device: torch.device, user: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def is_capturing() -> bool:
+    """Tell whether the caller is recording a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -64,6 +64,7 @@ class Run:
         self._values: dict[str, Tensor] = {}
         self._keys: dict[str, Hashable] = {}
         self._remote: list[str] = []  # inputs whose values the host does not know yet
+        self._started: Sequence[Tensor] | None = None
         for name in self.route.plan.reads:
             kind, _, index = name.partition("_")
             if kind == "size":
@@ -81,6 +82,8 @@ class Run:
     def outputs(self, *, recall: bool = True) -> Sequence[Tensor]:
         """Run the parts whose inputs have new values. Unless `recall`, the step runs whatever its inputs."""
         plan = self.route.plan
+        if self._started is not None:
+            return self._started
         with torch.set_grad_enabled(False), torch._C._DisableAutocast():  # The graph has its casts written out.
             if plan.step.random or "reuse" in plan.options.skip or (self._remote and plan.patience <= 0):
                 return self._run_on_guesses() or self._run_parts()
@@ -92,6 +95,12 @@ class Run:
             values = self._run_parts()
         self.memos["step"].put(whole, values, self.call.tensors, plan.kept_bytes)
         return values
+
+    def start_on_guesses(self) -> bool:
+        """Queue the step now if no other part has to run, and tell whether `outputs` is then settled."""
+        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
+            self._started = self._run_on_guesses()
+        return self._started is not None
 
     def _run_parts(self, guessed: Mapping[Part, Sequence[Tensor] | None] | None = None) -> Sequence[Tensor]:
         plan, self.skipped_work = self.route.plan, 0

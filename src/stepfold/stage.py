@@ -17,6 +17,7 @@ from stepfold.accuracy import all_finite
 from stepfold.calls import Call
 from stepfold.checking import Pending
 from stepfold.errors import FallbackWarning, StageError, summarise
+from stepfold.lane import is_capturing
 from stepfold.options import Options
 from stepfold.reports import StageReport
 from stepfold.route import Run
@@ -132,6 +133,7 @@ class Stage(Transparent):
             if (
                 torch.jit.is_tracing()
                 or torch._C._are_functorch_transforms_active()
+                or is_capturing()
                 or not all(map(_is_plain, call.tensors))
             ):
                 return Decline("it is being traced, or was given a tensor that is not an ordinary dense one")
@@ -139,7 +141,7 @@ class Stage(Transparent):
                 tensor.requires_grad for tensor in (*call.tensors, *self.tuner.tracker.current().walk.tensors)
             ):
                 return Decline("gradients are on; call it under torch.no_grad() to use an engine")
-            return self.tuner.route(call)
+            return self.tuner.head_start.route(call, self.tuner.route, self.tuner.tracker.tensors)
         except (StageError, RecursionError) as error:
             return Decline(summarise(error), fault=True, delegate=True)
 

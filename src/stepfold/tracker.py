@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from stepfold.fold import Weight
 from stepfold.route import number_tensor
@@ -28,6 +28,10 @@ class Tracker:
     def weights_are_restless(self) -> bool:
         """Something rewrites the weights between calls, so an engine would be checked and never used."""
         return self._edits_in_a_row > _WINDOW
+
+    def tensors(self) -> list[Tensor]:
+        """Return the stage's tensors as they were last seen."""
+        return self._snapshot.walk.tensors if self._snapshot else []
 
     def current(self) -> Snapshot:
         old = self._snapshot

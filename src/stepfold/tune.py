@@ -16,6 +16,7 @@ from stepfold.capture.observe import autocast_state
 from stepfold.checking import Checker, Pending
 from stepfold.errors import UnavailableError, summarise
 from stepfold.family import Family
+from stepfold.head_start import HeadStart
 from stepfold.options import Options
 from stepfold.reports import StageReport
 from stepfold.route import Route, Run
@@ -49,6 +50,7 @@ class Tuner:
         self._options, self._tally = replace(options, backend=options.backend_for(tally.name)), tally
         self.tracker = Tracker(module, method)
         self.checker = Checker(self.tracker, self._options, tally)
+        self.head_start = HeadStart()
         self._families: OrderedDict[Any, Family] = OrderedDict()
         self._routes: OrderedDict[Hashable, list[Route]] = OrderedDict()
         self._failed: OrderedDict[Hashable, str] = OrderedDict()
