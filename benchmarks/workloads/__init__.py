@@ -6,10 +6,13 @@ from benchmarks.workloads.ddpm import Ddpm
 from benchmarks.workloads.dit import Dit
 from benchmarks.workloads.frame import Frame
 from benchmarks.workloads.hunyuan import Hunyuan
+from benchmarks.workloads.nitrogen import NitroGen
 from benchmarks.workloads.sd15 import Sd15
 from benchmarks.workloads.sdxl import Sdxl
 from benchmarks.workloads.vae import Vae
 
-WORKLOADS: dict[str, type[Workload]] = {kind.name: kind for kind in (Ddpm, Dit, Frame, Vae, Sd15, Sdxl, Hunyuan, Anima)}
+WORKLOADS: dict[str, type[Workload]] = {
+    kind.name: kind for kind in (Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Hunyuan, Anima)
+}
 
 __all__ = ["WORKLOADS", "Workload"]

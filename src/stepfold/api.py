@@ -12,6 +12,7 @@ import torch
 from stepfold import backends, machine, patching, settling
 from stepfold.errors import UsageError
 from stepfold.libraries import execution_device
+from stepfold.loop import by_submodule
 from stepfold.options import Options, Runtime
 from stepfold.passes import OPTIONAL
 from stepfold.reports import Report
@@ -108,7 +109,9 @@ def export(
     """
     from stepfold.files.export import export_stages
 
-    return export_stages(target, Path(directory).expanduser(), format, dynamic)
+    # A file cannot draw from torch's random stream, so a whole loop is written as its submodules.
+    with by_submodule([stage for _, stage in patching.stages(target)]):
+        return export_stages(target, Path(directory).expanduser(), format, dynamic)
 
 
 def load(

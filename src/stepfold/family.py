@@ -28,7 +28,7 @@ class Family:
         self.captures = [Capture.from_json(item) for item in captures]
         self.stored = set(self.captures)  # made by another process, perhaps from other code
         self.roles = roles if saved is None else {name: Role(value) for name, value in saved.items()}
-        self.history = History(call)
+        self.history = History(call, wanted="reuse" not in options.skip)
         self.plans: dict[Capture, Plan] = {}
         self.failures = 0
         self.unfit: str | None = None  # why no call of this family can have an engine

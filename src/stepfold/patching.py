@@ -8,19 +8,24 @@ import copy
 import types
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from stepfold.adapters import nitrogen
 from stepfold.errors import UsageError
 from stepfold.libraries import WRAPPED_FORWARD
+from stepfold.loop import Loop
 from stepfold.options import Options
 from stepfold.stage import Stage
 from stepfold.watch.walk import STAGES_ATTRIBUTE
 
 # Autoencoders are called through these, never through `forward`.
 _CODEC_METHODS = ("encode", "decode")
+# The others would keep a copy of a layer's weights for each step of a loop.
+_LOOP_BACKENDS = ("auto", "torch", "inductor")
 
 
 class _Stages(dict[str, Stage]):
@@ -47,13 +52,15 @@ def sites(target: Any) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
         if module in outermost or _has_matrix(module):
             is_codec = all(callable(getattr(type(module), method, None)) for method in _CODEC_METHODS)
             has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec:
+            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec + nitrogen.methods(module):
                 yield title(name, module, method), (module, method)
 
 
 def install(target: Any, options: Options) -> None:
     """Patch whatever has no stage yet."""
     for name, (module, method) in list(sites(target)):
+        if method in nitrogen.methods(module) and not _runs_whole(name, options):
+            continue
         patched = vars(module).get(STAGES_ATTRIBUTE) or _Stages()
         if method not in patched and not hasattr(vars(module).get(method), "tally"):
             patched[method] = _patch(module, method, name, options)
@@ -119,6 +126,13 @@ def _has_matrix(module: nn.Module) -> bool:
     return not isinstance(module, nn.Embedding) and any(parameter.ndim > 1 for parameter in module.parameters())
 
 
+def _runs_whole(loop: str, options: Options) -> bool:
+    """Tell whether a loop may be one program. A backend that is named for a submodule needs that to be a stage."""
+    backend = options.backend_for(loop)
+    chosen = {kind for name, kind in options.by_stage.items() if not f"{loop}.".startswith(f"{name}.")}
+    return "whole_loop" not in options.skip and backend in _LOOP_BACKENDS and chosen <= {backend}
+
+
 def _patch(module: nn.Module, method: str, name: str, options: Options) -> Stage:
     state = vars(module)
     # An offloading hook must stay outside, to move the weights before the engine needs them.
@@ -126,5 +140,6 @@ def _patch(module: nn.Module, method: str, name: str, options: Options) -> Stage
     replaced = state.get(slot)
     if replaced == types.MethodType(getattr(type(module), method), module):
         replaced = None
-    state[slot] = Stage(module, method, name, options, replaced)
+    kind = partial(Loop, nitrogen) if method in nitrogen.methods(module) else Stage
+    state[slot] = kind(module, method, name, options, replaced)
     return state[slot]

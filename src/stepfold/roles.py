@@ -16,7 +16,8 @@ WINDOW = 16
 class History:
     """The values of the latest calls' inputs."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, wanted: bool) -> None:
+        self._wanted = wanted
         self._names = [f"input_{i}" for i in range(len(call.tensors))] + [
             f"argument_{i}" for i in range(len(call.numbers))
         ]
@@ -33,7 +34,7 @@ class History:
     @property
     def is_closed(self) -> bool:
         """Reading a GPU's tensors makes the host wait, so their roles are settled by the first calls."""
-        return self.count > WINDOW and any(self._remote)
+        return not self._wanted or (self.count > WINDOW and any(self._remote))
 
     def add(self, call: Call) -> None:
         if not self.is_closed:
@@ -42,6 +43,8 @@ class History:
 
     def roles(self) -> dict[str, Role] | None:
         """Return the roles of the inputs other than the sample, or None if nothing has changed to tell them by."""
+        if not self._rows:
+            return None
         columns = list(zip(*self._rows, strict=True))
         rates = [_novelty(column) for column in columns]
         fastest = max((rate for rate, scalar in zip(rates, self._scalar, strict=True) if not scalar), default=0)

@@ -62,7 +62,12 @@ class RandomState:
         self._cpu = torch.get_rng_state()
         self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(self._tensors)}
 
-    def _apply(self) -> None:
+    def is_current(self) -> bool:
+        """Tell whether nothing has been drawn since."""
+        now = RandomState(self._tensors)
+        return all(map(torch.equal, (self._cpu, *self._devices.values()), (now._cpu, *now._devices.values())))
+
+    def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
@@ -71,8 +76,8 @@ class RandomState:
     def replayed(self) -> Iterator[None]:
         """Draw again from this state, then carry on from where the stream had got to."""
         current = RandomState(self._tensors)
-        self._apply()
+        self.restore()
         try:
             yield
         finally:
-            current._apply()
+            current.restore()

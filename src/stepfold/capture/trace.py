@@ -52,7 +52,7 @@ def _trace(
         twins: dict[int, Any] = {id(item): item for item in walk.shared}
         twins |= {id(hook): None for hook in walk.library_hooks}
         twins |= {id(tensor): traced[name] for tensor, name in zip(walk.tensors, weights, strict=True)}
-        function = copy.deepcopy(original, twins)
+        function = copy.deepcopy(getattr(original, "traceable", original), twins)  # see `loop`
         for i, dial in enumerate(walk.dials):
             twin = twins.get(id(dial.owner), dial.owner)
             if twin is dial.owner or isinstance(twin, tuple) or walk.reachable_from_outside:

@@ -12,6 +12,7 @@ from stepfold.graph import prune
 # What `accelerate(skip=...)` can switch off.
 OPTIONAL = (
     "reuse",
+    "whole_loop",
     "merge_lora",
     "single_frame",
     "share_batch",

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from stepfold import libraries
 from stepfold.calls import CONSTANTS
 from stepfold.errors import StageError
+from stepfold.reports import StageReport
 from stepfold.watch.code import code_digest, names_used, source_digest
 
 STAGES_ATTRIBUTE = "_stepfold"
@@ -106,6 +107,9 @@ class Walk:
             self._visit((value.__func__, value.__self__), path, False)
         elif isinstance(value, functools.partial):
             self._visit((value.func, value.args, value.keywords), path, False)
+        elif callable(value) and isinstance(getattr(value, "__dict__", {}).get("tally"), StageReport):
+            self.shared.append(value)
+            self.obstacle = f"{path[1:]} runs from a file"
         elif hasattr(value, "__dict__") and not isinstance(value, _OPAQUE):
             self._class(type(value))
             self.views.append(vars(value).values())
@@ -191,7 +195,8 @@ class Walk:
     def _function(self, function: types.FunctionType, path: str) -> None:
         code = function.__code__
         self.tokens.append(code_digest(code))
-        self._visit((function.__defaults__, function.__kwdefaults__), path, False)
+        decorated = getattr(function, "__wrapped__", None)
+        self._visit((function.__defaults__, function.__kwdefaults__, decorated), path, False)
         read, written = names_used(code)
         scope = function.__globals__
         places: list[tuple[Any, ...]] = [(dict.get, scope, name) for name in read if _is_setting(scope.get(name))]
