@@ -107,4 +107,4 @@ class Family:
 
     def _save(self) -> None:
         roles = None if self.roles is None else {name: role.value for name, role in self.roles.items()}
-        self._options.store.put_json(self._key, [[item.to_json() for item in self.captures], roles])
+        self._options.store.put_json(self._key, [[item.to_json() for item in self.captures], roles], "graphs")

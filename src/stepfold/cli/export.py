@@ -2,14 +2,21 @@
 
 import argparse
 
-from stepfold import api
-from stepfold.cli.model import Model
+from stepfold.cli.output import prepare_folder
+from stepfold.cli.recipe import Recipe
 
 
 def run(arguments: argparse.Namespace) -> None:
-    arguments.steps = arguments.steps or 2
-    model = Model(arguments)
+    # A picture to start from skips a share of the steps.
+    arguments.steps = arguments.steps or (None if arguments.image else 2)
+    recipe = Recipe.parse(arguments)
+    prepare_folder(arguments.out, "--out")
+
+    from stepfold import api
+    from stepfold.cli.model import Model
+
+    model = Model(recipe)
     api.accelerate(model.pipe, backend="torch", cache_dir=arguments.cache_dir, memory="low", progress=True)
-    model.request(0)
+    model.request(recipe.prompts[0], 0)
     for path in api.export(model.pipe, arguments.out, format=arguments.format, dynamic=arguments.dynamic):
         print(path)

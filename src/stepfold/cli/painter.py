@@ -1,0 +1,41 @@
+"""Make the pictures of a batch, in the command's own process or in a cluster's worker."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from PIL.Image import Image
+
+from stepfold import api
+from stepfold.cli.batch import Task
+from stepfold.cli.model import Model
+from stepfold.cli.recipe import Recipe
+from stepfold.cli.speed import Speed
+from stepfold.reports import Report
+from stepfold.stage import standing_aside
+
+
+class Result(NamedTuple):
+    task: Task
+    pictures: list[Image]
+    original: Image | None  # what the model makes without stepfold, if the task compares them
+
+
+class Painter:
+    def __init__(self, recipe: Recipe, speed: Speed) -> None:
+        speed.probe(recipe.device)
+        self._model, self._prompts, self._speed = Model(recipe), recipe.prompts, speed
+        self._search: Report | None = None
+        speed.accelerate(self._model)
+
+    def paint(self, task: Task) -> Result:
+        if self._speed.min_psnr is not None and self._search is None:
+            self._search = self._speed.warm_up(self._model, self._prompts)
+        pictures, original = self._model.pictures(task.prompt, task.seed), None
+        if task.compared:
+            with standing_aside():
+                original = self._model.pictures(task.prompt, task.seed)[0]
+        return Result(task, pictures, original)
+
+    def report(self) -> Report:
+        report = api.report(self._model.pipe)
+        return replace(self._search, stages=report.stages) if self._search else report

@@ -1,0 +1,68 @@
+"""What the arguments ask of a model, with every file that they name checked. Making one does not import torch."""
+
+import argparse
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from PIL.Image import Image
+
+from stepfold.cli.photos import read_photo
+from stepfold.cli.prompts import read_prompts
+from stepfold.cli.sources import Source, find, find_lora, find_pipeline
+from stepfold.errors import UsageError
+
+_SETTINGS = ("negative_prompt", "steps", "guidance", "width", "height", "strength", "control_scale")
+_PHOTOS = ("image", "mask", "control_image")
+_NEEDS = {
+    "strength": "image",
+    "mask": "image",
+    "controlnet": "control_image",
+    "control_scale": "control_image",
+    "search_seconds": "min_psnr",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Source
+    base: Source | None
+    controlnet: Source | None
+    loras: list[tuple[Source, float]]
+    device: str
+    dtype: str
+    prompts: list[str | None]
+    settings: dict[str, Any]  # those that were given, by option
+    photos: dict[str, Image]  # likewise
+
+    @classmethod
+    def parse(cls, arguments: argparse.Namespace) -> "Recipe":
+        given = {option: value for option, value in vars(arguments).items() if value is not None}
+        for option, needed in _NEEDS.items():
+            if option in given and needed not in given:
+                raise UsageError(f"{flag(option)} needs {flag(needed)}; give that too")
+        model = find_pipeline(arguments.model)
+        if arguments.base and not model.is_file:
+            raise UsageError(f"--base is for a checkpoint file, which {model.name} is not; leave it out")
+        return cls(
+            model,
+            find_pipeline(arguments.base, "base model") if arguments.base else None,
+            find(arguments.controlnet, "ControlNet") if arguments.controlnet else None,
+            [find_lora(text) for text in arguments.lora],
+            arguments.device,
+            arguments.dtype,
+            [*read_prompts(arguments.prompts)] if arguments.prompts else [arguments.prompt],
+            {option: given[option] for option in _SETTINGS if option in given},
+            {option: read_photo(given[option], flag(option)) for option in _PHOTOS if option in given},
+        )
+
+    def identity(self) -> object:
+        """Return all that decides a picture, besides its prompt and seed."""
+        sources = [source and source.identity() for source in (self.model, self.base, self.controlnet)]
+        loras = [(source.identity(), strength) for source, strength in self.loras]
+        photos = {name: (item.size, hashlib.sha256(item.tobytes()).digest()) for name, item in self.photos.items()}
+        return sources, loras, self.dtype, self.settings, photos
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
