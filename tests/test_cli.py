@@ -180,7 +180,7 @@ def test_a_modular_pipeline(files, capsys):
     pipe.save_pretrained("saved")
     os.rename("saved", "anima")
     stepfold("generate anima --prompt cat --negative-prompt snow --steps 2 --width 32 --height 32 --guidance 2")
-    assert on_engines(capsys.readouterr().out)
+    assert stage_rows(capsys.readouterr().out)["transformer"][:3] == ("torch", 4, 0)
     pipe.update_components(guider=diffusers.ClassifierFreeGuidance(guidance_scale=2))
     assert same("seed-0.png", original(pipe, 0, **CAT, negative_prompt="snow", width=32, height=32))
 
@@ -317,7 +317,7 @@ def test_a_mistake_gets_one_clear_line(files, folder, words, message, capsys, mo
 
 def test_bench_times_each_backend_that_runs(folder, capsys, monkeypatch):
     monkeypatch.setattr("stepfold.backends.NAMES", ("torch", "tensorrt"))
-    monkeypatch.setattr("stepfold.trials.worthwhile", lambda *_: [])
+    monkeypatch.setattr("stepfold.trials.worthwhile", lambda *_: iter(()))
     Path("bench.json").write_text("mine")
     stepfold("bench --prompt cat --steps 2 --runs 2", folder)
     printed = capsys.readouterr().out

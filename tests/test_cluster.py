@@ -57,6 +57,7 @@ def test_an_address_where_nothing_answers_is_refused(folder, tmp_path, capsys):
     assert f"no Ray cluster answers at {address}" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 class TestOnRay:
     @pytest.fixture(scope="class", autouse=True)
     def ray(self, folder):
