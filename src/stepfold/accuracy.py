@@ -50,24 +50,30 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
     return all(math.isfinite(t.sum(dtype=torch.float32)) for t in tensors if t.is_floating_point())
 
 
-def numbers_in(output: Any) -> list[Tensor]:
-    """Collect the tensors, arrays and pictures in a request's output, each as a flat float64 tensor."""
+def arrays_in(output: Any) -> list[Tensor]:
+    """Collect the tensors, arrays and pictures in a request's output, as tensors on the CPU."""
     if isinstance(output, Tensor):
-        return [output.detach().cpu().double().flatten()]
+        return [output.detach().cpu()]
     if hasattr(output, "__array_interface__"):
-        return [torch.tensor(np.asarray(output, dtype=np.float64)).flatten()]
+        array = np.asarray(output)
+        return [torch.tensor(array.astype(np.uint8 if array.dtype == np.uint8 else np.float64))]
     if isinstance(output, Mapping):
         output = list(output.values())
     elif hasattr(output, "__dict__"):
         output = list(vars(output).values())
-    return [tensor for item in output for tensor in numbers_in(item)] if isinstance(output, (list, tuple)) else []
+    return [tensor for item in output for tensor in arrays_in(item)] if isinstance(output, (list, tuple)) else []
 
 
-def psnr(actual: Tensor, expected: Tensor) -> float:
-    """Return the peak signal-to-noise ratio in dB, taking the range of the expected values as the peak."""
+def numbers_in(output: Any) -> list[Tensor]:
+    """Return each of an output's arrays as a flat float64 tensor."""
+    return [array.double().flatten() for array in arrays_in(output)]
+
+
+def psnr(actual: Tensor, expected: Tensor, peak: float | None = None) -> float:
+    """Return the peak signal-to-noise ratio in dB. The default peak is the range of the expected values."""
     error = relative_error(actual, expected)
-    values = expected[expected.isfinite()]
+    values = expected[expected.isfinite()].double()
     if error in (0, math.inf):
         return -math.inf if error else math.inf
-    peak = float(values.max() - values.min()) or float(values.abs().max())
+    peak = peak or float(values.max() - values.min()) or float(values.abs().max())
     return 20 * math.log10(peak / (error * float(values.square().mean().sqrt())))

@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from stepfold import backends, machine, patching, settling
+from stepfold import backends, lossy, machine, patching, settling
 from stepfold.errors import UsageError
 from stepfold.libraries import execution_device
 from stepfold.loop import by_submodule
+from stepfold.lossy import planning
 from stepfold.options import Options, Runtime
 from stepfold.passes import OPTIONAL
 from stepfold.reports import Report
+from stepfold.stage import Stage
 
 T = TypeVar("T")
 
@@ -65,22 +67,45 @@ _KEYWORDS: Mapping[str, Any] = accelerate.__kwdefaults__ or {}
 
 
 def warmup(
-    target: Any, run: Callable[[int], Any], *, min_psnr: float | None = None, search_seconds: float | None = None
+    target: Any,
+    run: Callable[[int], Any],
+    *,
+    min_psnr: float | None = None,
+    search_seconds: float | None = None,
+    methods: str | Iterable[str] = lossy.METHODS,
 ) -> Report:
     """Repeat `run(seed)` until every stage has settled, then compare one whole request with the original.
 
-    `run` performs one request and returns its output: tensors, arrays or pictures, in any container. `min_psnr` is the
-    quality, in dB, that lossy methods would have to keep. Every method in this release is exact.
+    Args:
+        run: performs one request and returns its output: tensors, arrays or pictures, in any container.
+        min_psnr: a floor on quality, in dB. Search for the fastest lossy plan that keeps whole outputs above it.
+            Without one, everything is exact, and an earlier lossy plan is removed.
+        search_seconds: the time that the search may take. The default is 600.
+        methods: the lossy methods that it may use.
     """
-    stages = [stage for _, stage in patching.stages(target)]
-    if not stages:
+
+    def stages() -> list[Stage]:
+        return [stage for _, stage in patching.stages(target)]
+
+    if not stages():
         raise UsageError("nothing here is accelerated; call stepfold.accelerate(target) before warmup")
     if not callable(run):
         raise UsageError("`run` must be a function that takes a seed, performs one request and returns its output")
-    if min_psnr is not None and not (isinstance(min_psnr, (int, float)) and 0 < min_psnr < math.inf):
-        raise UsageError(f"min_psnr is {min_psnr!r}; give a positive number of dB, such as 30")
-    error, psnr, note = settling.settle(lambda: [stage for _, stage in patching.stages(target)], run)
-    return replace(report(target), error=error, psnr=psnr, note=note)
+    for name, value, unit in (("min_psnr", min_psnr, "dB"), ("search_seconds", search_seconds, "seconds")):
+        if value is not None and not (isinstance(value, (int, float)) and 0 < value < math.inf):
+            raise UsageError(f"{name} is {value!r}; give a positive number of {unit}, such as 30")
+    allowed = _as_set(methods)
+    if unknown := allowed.difference(lossy.METHODS):
+        raise UsageError(f"there is no lossy method {min(unknown)!r}; choose from {', '.join(lossy.METHODS)}")
+    for stage in stages():
+        stage.shortcut = None
+    error, psnr, note = settling.settle(stages, run)
+    found = None
+    if min_psnr is not None:
+        goal = planning.Goal(min_psnr, search_seconds or planning.DEFAULT_SECONDS, allowed)
+        found, lossy_error = planning.plan(stages(), run, goal, psnr)
+        error, psnr = (error, psnr) if found.worst_psnr is None else (lossy_error, found.worst_psnr)
+    return replace(report(target), error=error, psnr=psnr, note=note, lossy=found)
 
 
 def report(target: Any) -> Report:
@@ -91,7 +116,8 @@ def report(target: Any) -> Report:
             item for item in vars(module).values() if getattr(getattr(item, "tally", None), "backend", "") == "file"
         ]
         rows += [replace(item.tally, name=patching.title(name, module, item.method)) for item in served]
-    return Report([row for row in rows if row.engine_calls or row.eager_calls or row.reason])
+    in_place = planning.current([stage for _, stage in patching.stages(target)])
+    return Report([row for row in rows if row.engine_calls or row.eager_calls or row.reason], lossy=in_place)
 
 
 def restore(target: T) -> T:

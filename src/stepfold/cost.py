@@ -28,15 +28,17 @@ def flops(node: Node) -> int:
     return 0
 
 
+def node_work(node: Node) -> int:
+    """Estimate a node's time in arithmetic operations: it is bound by its arithmetic or by its memory."""
+    if node.op != "call_function" or not is_tensor(node) or is_view(node):
+        return 0
+    arithmetic = flops(node)
+    touched = [node, *filter(is_tensor, node.all_input_nodes)] if arithmetic else [node, node]
+    return max(arithmetic, FLOPS_PER_BYTE * sum(spec(item).nbytes for item in touched))
+
+
 def work(graph: Graph) -> int:
-    """Estimate a graph's time in arithmetic operations: each node is bound by its arithmetic or by its memory."""
-    total = 0
-    for node in graph.nodes:
-        if node.op == "call_function" and is_tensor(node) and not is_view(node):
-            arithmetic = flops(node)
-            touched = [node, *filter(is_tensor, node.all_input_nodes)] if arithmetic else [node, node]
-            total += max(arithmetic, FLOPS_PER_BYTE * sum(spec(item).nbytes for item in touched))
-    return total
+    return sum(map(node_work, graph.nodes))
 
 
 def _size(size: object) -> int:

@@ -91,9 +91,13 @@ class Engines:
         """Load an engine for a trial. It is not kept."""
         return self._load(_Order(plan, sizes, weights, list(self._loaded)), {}, part, name)
 
+    def forget_requests(self) -> None:
+        """Drop the kept results that a request with new noise and new conditioning could not use."""
+        self.memos = self.memos | {"conditioning": Memo(4), "step": Memo(4)}  # Guidance needs two prompts.
+
     def _forget_results(self) -> None:
-        # Guidance needs two prompts; a schedule can have a thousand timesteps.
-        self.memos = {"conditioning": Memo(4), "timestep": Memo(1024), "step": Memo(4)}
+        self.memos: dict[str, Memo] = {"timestep": Memo(1024)}  # A schedule can have a thousand timesteps.
+        self.forget_requests()
 
     def _key(self, plan: Plan, part: Part, sizes: Mapping[str, int]) -> Hashable:
         name = plan.choices[part].backend

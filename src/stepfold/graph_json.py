@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from stepfold.errors import StageError
 from stepfold.expr import OPERATORS
+from stepfold.fp8 import fp8_linear, fp8_scale, to_fp8
 from stepfold.graph import Spec, literal, symbolic
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -20,6 +21,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log2": math.log2,
     "literal": literal,
     "symbolic": symbolic,
+    "to_fp8": to_fp8,
+    "fp8_linear": fp8_linear,
+    "fp8_scale": fp8_scale,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 

@@ -83,7 +83,7 @@ def uninstall(target: Any) -> None:
         state = vars(stage.module)
         state.pop(STAGES_ATTRIBUTE, None)
         # A wrapper put on later may still call the stage, which then only passes the call on.
-        stage.enabled, stage.tuner, stage.on_call = False, None, None
+        stage.enabled, stage.tuner, stage.on_call, stage.shortcut = False, None, None, None
         if state.get(WRAPPED_FORWARD) is stage:
             state[WRAPPED_FORWARD] = stage.original
         if state.get(stage.method) is stage:

@@ -73,7 +73,8 @@ class Plan:
     def budget(self, part: Part) -> int:
         """Return the bytes that a part's engine may take."""
         wanted = max(self._share(part.weight_bytes), self._floor() // (1 if part is self.step else 4))
-        return min(wanted, self._room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in self.parts))
+        room = self._room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in self.parts)
+        return min(max(wanted, int(1.05 * part.narrow_bytes)), room)
 
     def allowance(self, copies: bool) -> int:
         """Return the bytes that the stage's engines may take together."""

@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 
+def tell(text: str, shown: bool) -> None:
+    """Write a line above any progress bar that is running."""
+    if shown:
+        tqdm.write(f"stepfold: {text}", sys.stderr)
+
+
 @contextlib.contextmanager
 def announce(title: str, shown: bool) -> Iterator[None]:
-    """Write a line before and after a block, above any progress bar that is running."""
+    """Write a line before and after a block."""
     start = time.perf_counter()
-    if shown:
-        tqdm.write(f"stepfold: {title}...", sys.stderr)
+    tell(f"{title}...", shown)
     yield
-    if shown:
-        tqdm.write(f"stepfold: {title} took {time.perf_counter() - start:.1f} s", sys.stderr)
+    tell(f"{title} took {time.perf_counter() - start:.1f} s", shown)

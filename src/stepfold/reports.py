@@ -13,6 +13,7 @@ class StageReport:
     engine_calls: int = 0  # calls answered by an engine
     eager_calls: int = 0  # calls answered by the original code
     reused_calls: int = 0  # engine calls whose inputs had all been seen, so that nothing ran
+    lossy_calls: int = 0  # engine calls that followed a lossy plan
     checks: int = 0  # comparisons with the original, each of which ran both
     builds: int = 0  # exports and compiles in this process
     loads: int = 0  # times that its engines were made ready: after a build, from the store, or on new weights
@@ -29,12 +30,47 @@ class StageReport:
 
 
 @dataclass
+class LossyReport:
+    """What a search with a quality floor chose."""
+
+    min_psnr: float
+    methods: dict[str, dict[str, int]] = field(default_factory=dict)  # by stage, the steps or layers that each takes
+    schedules: dict[str, str] = field(default_factory=dict)  # by stage, a letter for each step
+    median_psnr: float | None = None
+    worst_psnr: float | None = None
+    samples: int = 0  # that those two come from
+    held_back: int = 0  # those of them that had no part in the choice
+    speedup: float = 1.0  # over the exact plan
+    seconds: float = 0.0  # that the search took
+    from_store: bool = False
+    reason: str | None = None  # why the exact plan is running
+
+    def __str__(self) -> str:
+        if not self.methods:
+            return f"The exact plan stays, with a floor of {self.min_psnr:g} dB: {self.reason}"
+        lines = [
+            f"Lossy plan for a floor of {self.min_psnr:g} dB: {self.speedup:.2f}x the exact plan; median "
+            f"{self.median_psnr:.1f} dB and worst {self.worst_psnr:.1f} dB in {self.samples} samples, "
+            f"{self.held_back} of them held back"
+        ]
+        for name, methods in self.methods.items():
+            uses = ", ".join(f"{method} on {count} {_unit(method)}" for method, count in methods.items())
+            lines.append(f"  {name}: {uses} {self.schedules.get(name, '')}".rstrip())
+        return "\n".join([*lines, *([f"It is not in use: {self.reason}"] if self.reason else [])])
+
+
+def _unit(method: str) -> str:
+    return "layers" if method[-1].isdigit() else "steps"
+
+
+@dataclass
 class Report:
     stages: list[StageReport]
     # Filled in by `warmup`, from one whole request.
     error: float | None = None
     psnr: float | None = None
     note: str | None = None
+    lossy: LossyReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON data. JSON has no infinity, so a PSNR is held within 999 dB and an error below 1e99."""
@@ -61,7 +97,7 @@ class Report:
             for row in rows
         ]
         lines += [f"{stage.name} runs the original code: {stage.reason}" for stage in self.stages if stage.reason]
-        if self.psnr is not None:
+        if self.psnr is not None and not (self.lossy and self.lossy.methods):
             quality = "identical" if self.psnr == math.inf else f"{self.psnr:.1f} dB, error {self.error:.1e}"
             lines.append(f"Whole request against eager: {quality}")
-        return "\n".join([*lines, *([self.note] if self.note else [])])
+        return "\n".join([*lines, *(str(item) for item in (self.lossy, self.note) if item)])

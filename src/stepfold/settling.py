@@ -59,12 +59,16 @@ def _unfinished(stages: list[Stage]) -> list[object]:
     return [(stage.tally.builds, stage.tuner.preparations) for stage in stages if stage.tuner]
 
 
-def _request(run: Callable[[int], Any], seed: int) -> Tensor:
+def perform(run: Callable[[int], Any], seed: int) -> Any:
     """Perform one request on a seeded copy of the global random stream."""
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch.no_grad():
         torch.manual_seed(seed)
-        output = run(seed)
+        return run(seed)
+
+
+def _request(run: Callable[[int], Any], seed: int) -> Tensor:
+    output = perform(run, seed)
     found = numbers_in(output)
     if not found:
         raise UsageError(f"`run` returned {type(output).__name__}; return the request's tensors, arrays or pictures")

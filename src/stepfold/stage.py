@@ -6,9 +6,9 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -50,12 +50,22 @@ def standing_aside() -> Iterator["Counter[Stage]"]:
         _context.inner = previous
 
 
+class Shortcut(Protocol):
+    """Stands between a stage and its checked engines. See `lossy`."""
+
+    def outputs(self, run: Run) -> Sequence[Tensor]:
+        """Answer a call that the engines could."""
+
+    def bypassed(self) -> None:
+        """Take note of a call that the original code answers."""
+
+
 class Stage(Transparent):
     """Stands in for one method of one module."""
 
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
-        *("module", "method", "options", "enabled", "is_loop", "on_call", "tally", "tuner"),
+        *("module", "method", "options", "enabled", "is_loop", "on_call", "tally", "tuner", "shortcut"),
         *("lock", "_warned", "_parameters", "_work", "_skipped_work", "__weakref__"),
     )
 
@@ -66,6 +76,7 @@ class Stage(Transparent):
         self.on_call: Callable[[], None] | None = None
         self.tally = StageReport(name)
         self.tuner: Tuner | None = None  # Most modules are only ever called from inside another stage.
+        self.shortcut: Shortcut | None = None
         self.lock = threading.RLock()
         self._warned = False
         self._parameters: int | None = None
@@ -149,6 +160,8 @@ class Stage(Transparent):
         assert self.tuner
         with standing_aside() as inner:
             value, outcome = self.tuner.settle(pending, self.original, lambda: self._repeats_submodule(inner))
+        if isinstance(outcome, Run) and self.shortcut and not outcome.route.plan.step.random:
+            return self._run_engine(outcome)  # A request must come out the same whether or not it held a check.
         if isinstance(outcome, Run):
             self._count_run(outcome)
         else:
@@ -159,7 +172,7 @@ class Stage(Transparent):
         assert self.tuner
         start = time.perf_counter()
         try:
-            outputs = run.outputs()
+            outputs = shortcut.outputs(run) if (shortcut := self.shortcut) else run.outputs()
             if run.route.finite and not run.reused and not all_finite(outputs):
                 raise StageError("the engine gave infinities or NaNs")
         except Exception as error:  # If the input is to blame, the original raises its own, clearer error below.
@@ -198,6 +211,8 @@ class Stage(Transparent):
         self.is_loop = decline.is_loop
         if decline.is_loop:
             return
+        if self.shortcut:
+            self.shortcut.bypassed()
         if decline.reason:
             self.tally.backend, self.tally.reason = "eager", decline.reason
         if decline.fault and self.options.strict:

@@ -33,6 +33,11 @@ class Tracker:
         """Return the stage's tensors as they were last seen."""
         return self._snapshot.walk.tensors if self._snapshot else []
 
+    @property
+    def latest(self) -> Snapshot:
+        """The state as the latest call found it."""
+        return self._snapshot or self.current()
+
     def current(self) -> Snapshot:
         old = self._snapshot
         if old is not None and old.is_current():

@@ -59,6 +59,11 @@ class Kernel:
             raise RuntimeError("torch could not start its threads")
 
 
+def threads_for(tensor: Tensor) -> int:
+    """Return the threads for one pass over a tensor. On a small one, a second thread costs more than it saves."""
+    return torch.get_num_threads() if tensor.numel() >= 2**15 else 1
+
+
 def at(tensor: Tensor | None) -> int:
     """Return a tensor's address in floats, or 0 for none."""
     return 0 if tensor is None else address(tensor) >> 2

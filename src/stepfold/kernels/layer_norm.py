@@ -2,17 +2,13 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from stepfold.kernels import buffers
 from stepfold.kernels.epilogue import as_rows, describe
-from stepfold.kernels.launch import Kernel, at, bits, unbits, unpack
+from stepfold.kernels.launch import Kernel, at, bits, threads_for, unbits, unpack
 from stepfold.kernels.product import finish
 from stepfold.kernels.simd import LANES, fma, lane_sum, load, splat, store
-
-# Below this many elements, a second thread costs more than it saves.
-_PARALLEL = 2**15
 
 
 def layer_norm(
@@ -27,8 +23,7 @@ def layer_norm(
     """The width is a multiple of LANES."""
     (source, spacing), out, width = as_rows(x), buffers.empty(x.shape), x.shape[-1]
     epilogue, _alive = describe(out, bias, activation, factor, addend)
-    threads = torch.get_num_threads() if x.numel() >= _PARALLEL else 1
-    _layer_norm(threads, at(source), spacing, x.numel() // width, width, at(weight), bits(epsilon), *epilogue)
+    _layer_norm(threads_for(x), at(source), spacing, x.numel() // width, width, at(weight), bits(epsilon), *epilogue)
     return out
 
 

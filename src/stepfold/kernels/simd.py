@@ -131,6 +131,14 @@ def store(emit: Emitter, address: Any, value: Any) -> None:
     emit.store(emit.pointer(address), value)
 
 
+@instruction(types.void, types.int64, vector)
+def store_bytes(emit: Emitter, address: Any, value: Any) -> None:
+    """Round values between 0 and 256 down, and store each as one byte."""
+    builder, kind = emit.builder, ir.VectorType(ir.IntType(8), LANES)
+    narrow = builder.trunc(builder.fptosi(value, _BITS), kind)
+    builder.store(narrow, builder.bitcast(emit.pointer(address), kind.as_pointer()), align=1)
+
+
 @instruction(types.float32, types.int64)
 def read(emit: Emitter, address: Any) -> Any:
     return emit.builder.load(emit.pointer(address))

@@ -12,6 +12,7 @@ from stepfold.graph import arguments, aten, calls, emit, spec, substitute
 from stepfold.kernels.convolution import convolve
 from stepfold.kernels.layer_norm import layer_norm
 from stepfold.kernels.linear import linear
+from stepfold.kernels.narrow import narrow_linear
 from stepfold.lowering.layers import is_plain, nodes_calling
 
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
@@ -53,7 +54,7 @@ def split_gated(graph: Graph) -> int:
 
 def fuse_epilogues(graph: Graph) -> int:
     count = 0
-    for node in [node for node in graph.nodes if calls(node, linear, layer_norm, convolve)]:
+    for node in [node for node in graph.nodes if calls(node, linear, narrow_linear, layer_norm, convolve)]:
         steps = ("addend",) if node.target is convolve else ("activation", "factor", "addend")
         for name in steps:
             reader = _only_reader(node)

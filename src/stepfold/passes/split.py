@@ -22,6 +22,7 @@ class Part:
     name: str
     graph: Graph
     gives: tuple[str, ...] = ()  # the step part's names for this part's results
+    narrow_bytes: int = 0  # narrow copies of weights, which must fit its budget
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -1,0 +1,89 @@
+"""Run requests under a trial plan, and score them against exact ones, within the search's time."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepfold.lossy.quality import Item, compare, holds, items_in
+from stepfold.settling import perform
+from stepfold.stage import Shortcut, Stage, standing_aside
+
+
+class OutOfTime(Exception):
+    """The next request would end after the deadline."""
+
+
+@dataclass
+class Trial:
+    scores: dict[int, list[float]] = field(default_factory=dict)  # by seed
+    error: float = 0.0  # the worst relative one
+    gains: list[float] = field(default_factory=list)  # the exact request's time over this one's
+
+    @property
+    def samples(self) -> list[float]:
+        return [score for scores in self.scores.values() for score in scores]
+
+    def holds(self, floor: float) -> bool:
+        return holds(self.samples, floor)
+
+
+class Judge:
+    def __init__(self, stages: Sequence[Stage], run: Callable[[int], Any], deadline: float, eager: bool) -> None:
+        """With `eager`, the references come from the original code rather than from the exact engines."""
+        self.stages, self.deadline, self._run, self._eager = stages, deadline, run, eager
+        self._references: dict[int, list[Item]] = {}
+        self._exact_seconds: dict[int, float] = {}
+        self.reserve = 0.0  # seconds before the deadline that are spoken for
+
+    @property
+    def request_seconds(self) -> float:
+        return statistics.median(self._exact_seconds.values()) if self._exact_seconds else 0.0
+
+    def check_time(self) -> None:
+        if time.monotonic() + self.request_seconds > self.deadline - self.reserve:
+            raise OutOfTime
+
+    def install(self, shortcuts: Mapping[Stage, Shortcut]) -> None:
+        for stage in self.stages:
+            stage.shortcut = shortcuts.get(stage)
+
+    def watch(self, shortcuts: Mapping[Stage, Shortcut], seed: int) -> list[Item]:
+        """Perform a request under shortcuts that change nothing."""
+        items, self._exact_seconds[seed] = self._request(shortcuts, seed)
+        if not self._eager:
+            self._references[seed] = items
+        return items
+
+    def score(self, shortcuts: Mapping[Stage, Shortcut], seeds: Iterable[int], floor: float) -> Trial:
+        """Stop at the first sample below the floor."""
+        trial = Trial()
+        for seed in seeds:
+            expected = self._reference(seed)
+            actual, seconds = self._request(shortcuts, seed)
+            trial.scores[seed], error = compare(actual, expected)
+            trial.error = max(trial.error, error)
+            trial.gains.append(self._exact_seconds[seed] / seconds)
+            if min(trial.scores[seed]) < floor:
+                break
+        return trial
+
+    def _reference(self, seed: int) -> list[Item]:
+        if seed not in self._exact_seconds:
+            self.watch({}, seed)
+        if seed not in self._references:
+            self._references[seed], _ = self._request({}, seed, eager=True)
+        return self._references[seed]
+
+    def _request(self, shortcuts: Mapping[Stage, Shortcut], seed: int, eager: bool = False) -> tuple[list[Item], float]:
+        self.check_time()
+        self.install(shortcuts)
+        for stage in self.stages:  # A seed comes round many times here, and must cost what a new one would.
+            if stage.tuner:
+                stage.tuner.checker.engines.forget_requests()
+        start = time.perf_counter()
+        with standing_aside() if eager else contextlib.nullcontext():
+            items = items_in(perform(self._run, seed))
+        return items, time.perf_counter() - start

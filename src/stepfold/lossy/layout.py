@@ -1,0 +1,91 @@
+"""What a stage's calls look like in the requests that a lossy plan is made for, learnt from two of them."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from torch import Size
+
+from stepfold.calls import Call
+from stepfold.tensors import text_digest
+from stepfold.watch import Snapshot
+
+# Guidance has up to this many prompts.
+_MAX_BRANCHES = 4
+# With fewer steps there is nothing to extrapolate from. The search's tables grow with the square of their number.
+MIN_STEPS, MAX_STEPS = 4, 2000
+
+
+@dataclass
+class Seen:
+    """One call. Its inputs are its tensors, then its numbers."""
+
+    skeleton: str
+    shapes: list[Size]
+    values: list[Hashable]
+    likely: list[int]  # the floating tensors, those shaped like the result first
+
+
+@dataclass(frozen=True)
+class Layout:
+    weights: str
+    skeleton: str
+    fixed: tuple[int, ...] = ()  # the numbers that never changed
+    forms: tuple[str, ...] = ()  # the sizes and fixed numbers that were seen
+    # Only for a stage in a loop:
+    conditioning: tuple[int, ...] = ()  # the inputs that tell one branch of one request from another
+    clock: tuple[int, ...] = ()  # the inputs that go through the same values in every request
+    sample: int = 0
+    ticks: tuple[str, ...] = ()  # the clock at each step
+
+    def fits(self, call: Call) -> bool:
+        return text_digest(call.skeleton) == self.skeleton and (
+            self.form([tensor.shape for tensor in call.tensors], call.numbers) in self.forms
+        )
+
+    def form(self, shapes: Sequence[Size], numbers: Sequence[Hashable]) -> str:
+        """A prompt may have any length."""
+        sizes = [shape for i, shape in enumerate(shapes) if i not in self.conditioning]
+        return text_digest(sizes, [numbers[i] for i in self.fixed])
+
+
+def read(call: Call, positions: Sequence[int]) -> list[Hashable]:
+    count = len(call.tensors)
+    return [call.digest(i) if i < count else call.numbers[i - count] for i in positions]
+
+
+def weights_of(state: Snapshot) -> str:
+    # Scaling a LoRA for one call and scaling it back can leave a rounding error.
+    return text_digest(state.values, [f"{dial:.9g}" for dial in state.dials])
+
+
+def learn(weights: str, requests: Sequence[Sequence[Seen]]) -> Layout:
+    """Learn from the calls of two requests with different seeds. Only the commonest kind of call counts."""
+    skeleton = Counter(call.skeleton for calls in requests for call in calls).most_common(1)[0][0]
+    first, second = ([call for call in calls if call.skeleton == skeleton] for calls in requests)
+    calls = [*first, *second]
+    count = len(calls[0].shapes)
+    numbers = zip(*(call.values[count:] for call in calls), strict=True)
+    layout = Layout(weights, skeleton, tuple(i for i, column in enumerate(numbers) if len(set(column)) == 1))
+    if len(first) == len(second):
+        layout = _as_loop(layout, first, second)
+    return replace(layout, forms=tuple(sorted({layout.form(call.shapes, call.values[count:]) for call in calls})))
+
+
+def _as_loop(layout: Layout, first: Sequence[Seen], second: Sequence[Seen]) -> Layout:
+    columns, others = (list(zip(*(call.values for call in calls), strict=True)) for calls in (first, second))
+    distinct = [len(set(column)) for column in columns]
+    few = min(_MAX_BRANCHES, max(distinct, default=0) / 2)
+    conditioning = tuple(i for i, count in enumerate(distinct) if count <= few)
+    clock = tuple(i for i, column in enumerate(columns) if i not in conditioning and column == others[i])
+    sample = next((i for i in first[0].likely if i not in conditioning and i not in clock), None)
+    if not clock or sample is None:
+        return layout
+    # The branches of one step have the same clock and the same sample. Heun's second look has another sample.
+    steps = groupby(first, lambda call: ([call.values[i] for i in clock], call.values[sample]))
+    ticks = tuple(text_digest(time) for (time, _), _ in steps)
+    starts = {tuple(call.values[i] for i in conditioning): [call.values[i] for i in clock] for call in first[::-1]}
+    if not MIN_STEPS <= len(ticks) <= MAX_STEPS or any(text_digest(time) != ticks[0] for time in starts.values()):
+        return layout
+    return replace(layout, conditioning=conditioning, clock=clock, sample=sample, ticks=ticks)

@@ -1,0 +1,171 @@
+"""From a floor to a plan in place: take it from the store or search for one, and confirm it on seeds held back."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from stepfold import __version__, machine
+from stepfold.lossy.judge import Judge, OutOfTime, Trial
+from stepfold.lossy.layout import Layout
+from stepfold.lossy.quality import AMPLE, compare
+from stepfold.lossy.recipe import Recipe
+from stepfold.lossy.recording import Recorder
+from stepfold.lossy.search import Recipes, Search
+from stepfold.lossy.shortcut import Shortcut
+from stepfold.progress import tell
+from stepfold.reports import LossyReport
+from stepfold.stage import Stage
+from stepfold.tensors import text_digest
+
+DEFAULT_SECONDS = 600.0
+_FIRST_SEED = 100  # beyond those of the exact warm-up
+# The pictures to choose on, and as many again to hold back; and the fewest requests for either.
+_SAMPLES, _FEWEST_SEEDS = 16, 3
+# A search takes about this many requests for each seed that it chooses on.
+_REQUESTS_PER_SEED = 10
+_LEAST_SPEEDUP = 1.03
+
+
+@dataclass(frozen=True)
+class Goal:
+    floor: float
+    seconds: float
+    methods: Collection[str]
+
+
+class _NoPlan(Exception):
+    """Says why the exact plan stays."""
+
+
+def plan(stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, exact: float) -> tuple[LossyReport, float]:
+    """Leave the stages with a lossy plan, if one holds. Return its report and its worst relative error.
+
+    `exact` is the PSNR of the exact engines, which stand in for the slower original if it is ample.
+    """
+    planner = _Planner(stages, run, goal, eager=exact < goal.floor + AMPLE)
+    shortcuts: Mapping[Stage, Shortcut] = {}
+    try:
+        shortcuts, report, error = planner.find()
+    except _NoPlan as reason:
+        report, error = LossyReport(goal.floor, reason=str(reason)), 0.0
+    except OutOfTime:
+        needed = _FEWEST_SEEDS * _REQUESTS_PER_SEED * planner.judge.request_seconds
+        advice = (
+            f"nothing was confirmed within {goal.seconds:g} s; give search_seconds={max(needed, 2 * goal.seconds):.0f}"
+        )
+        report, error = LossyReport(goal.floor, reason=advice), 0.0
+    finally:
+        planner.judge.install(shortcuts)
+    report.seconds = time.monotonic() - planner.start
+    for shortcut in shortcuts.values():
+        shortcut.agreement.report = report
+    return report, error
+
+
+def current(stages: Sequence[Stage]) -> LossyReport | None:
+    """Return the report of the plan that is in place, with the reason if the latest request did not match it."""
+    agreements = (stage.shortcut.agreement for stage in stages if isinstance(stage.shortcut, Shortcut))
+    return next((replace(item.report, reason=item.idle) for item in agreements if item.report), None)
+
+
+class _Planner:
+    def __init__(self, stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, eager: bool) -> None:
+        self.start, self._goal, self._options = time.monotonic(), goal, stages[0].options
+        self.judge = Judge([stage for stage in stages if stage.tuner], run, self.start + goal.seconds, eager)
+        self._seeds = itertools.count(_FIRST_SEED)
+
+    def find(self) -> tuple[Mapping[Stage, Shortcut], LossyReport, float]:
+        goal, store = self._goal, self._options.store
+        seeds = self._new_seeds(2)
+        recorders, each = self._record(seeds)
+        layouts = {stage: recorder.layout() for stage, recorder in recorders.items()}
+        search, key = Search(self.judge, recorders, layouts, goal.floor, goal.methods, self._say), self._key(layouts)
+        if stored := store.get_json(key):
+            rows, fields, seed = stored
+            recipes = {stage: Recipe(**item) for stage, item in zip(layouts, rows, strict=True)}
+            shortcuts, agreement = search.install(recipes)
+            trial = self.judge.score(shortcuts, [seed], goal.floor)
+            if min(trial.samples) >= goal.floor and not agreement.misses:
+                return shortcuts, LossyReport(**fields | {"from_store": True}), trial.error
+
+        affordable = int(goal.seconds / self.judge.request_seconds / _REQUESTS_PER_SEED)
+        count = max(_FEWEST_SEEDS, min(math.ceil(_SAMPLES / each), affordable))
+        search.seeds = [*seeds, *self._new_seeds(count - len(seeds))]
+        # Enough to confirm a choice, and to step back and confirm again.
+        self.judge.reserve = min(goal.seconds / 3, 4 * count * self.judge.request_seconds)
+        finished = False
+        with contextlib.suppress(OutOfTime):
+            search.run()
+            finished = True
+        self.judge.reserve = 0.0
+        if not search.best and not finished:
+            raise OutOfTime
+        shortcuts, held = self._confirm(search, count)
+        report = _describe(goal.floor, search.best, search.trial, held)
+        if report.speedup < _LEAST_SPEEDUP:
+            raise _NoPlan("what keeps to the floor is no faster")
+        rows = [asdict(shortcut.recipe) for shortcut in shortcuts.values()]
+        store.put_json(key, [rows, asdict(report), next(iter(held.scores))])
+        return shortcuts, report, max(search.trial.error, held.error)
+
+    def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], int]:
+        """Return the recorders of the stages that ran, in the order of a request, and the samples in one request."""
+        recorders, outputs = {stage: Recorder(stage) for stage in self.judge.stages}, []
+        for seed in seeds:
+            for recorder in recorders.values():
+                recorder.requests.append([])
+            outputs.append(self.judge.watch(recorders, seed))
+        if compare(*outputs)[1] == 0:
+            raise _NoPlan("`run` gives the same output for every seed, so quality cannot be measured; use its seed")
+        called = sorted((item for item in recorders.values() if item.first_call), key=lambda item: item.first_call)
+        if not any(recorder.examples for recorder in called):
+            raise _NoPlan("no stage runs on an engine without drawing random numbers")
+        return {recorder.stage: recorder for recorder in called}, len(compare(outputs[0], outputs[0])[0])
+
+    def _confirm(self, search: Search, count: int) -> tuple[dict[Stage, Shortcut], Trial]:
+        floor = self._goal.floor
+        while search.best:
+            shortcuts, agreement = search.install(search.best)
+            held = self.judge.score(shortcuts, self._new_seeds(count), floor)
+            good = Trial(search.trial.scores | held.scores).holds(floor) and not agreement.misses
+            self._say(f"held-back seeds: worst {min(held.samples):.1f} dB, {'kept' if good else 'stepping back'}")
+            if good:
+                return shortcuts, held
+            search.seeds = [*reversed(held.scores), *search.seeds]
+            if not search.retreat():
+                break
+        raise _NoPlan("no lossy method that is faster keeps to it")
+
+    def _key(self, layouts: Mapping[Stage, Layout]) -> str:
+        plans = [stage.tuner.latest.plan for stage in layouts if stage.tuner and stage.tuner.latest]
+        settings = [(machine.describe(item.device), item.options.backend, item.options.memory) for item in plans]
+        goal, named = self._goal, [(stage.tally.name, layout) for stage, layout in layouts.items()]
+        return text_digest(
+            "lossy", __version__, float(goal.floor), float(goal.seconds), sorted(goal.methods), settings, named
+        )
+
+    def _new_seeds(self, count: int) -> list[int]:
+        return list(itertools.islice(self._seeds, count))
+
+    def _say(self, text: str) -> None:
+        tell(f"search, {time.monotonic() - self.start:.0f} of {self._goal.seconds:g} s: {text}", self._options.progress)
+
+
+def _describe(floor: float, recipes: Recipes, tuned: Trial, held: Trial) -> LossyReport:
+    named = {stage.tally.name: recipe for stage, recipe in recipes.items() if recipe.methods}
+    scores = [min(score, 999.0) for score in (*tuned.samples, *held.samples)]
+    return LossyReport(
+        floor,
+        methods={name: dict(recipe.methods) for name, recipe in named.items()},
+        schedules={name: recipe.modes for name, recipe in named.items() if recipe.modes},
+        median_psnr=statistics.median(scores),
+        worst_psnr=min(scores),
+        samples=len(scores),
+        held_back=len(held.samples),
+        speedup=statistics.median(held.gains),
+    )

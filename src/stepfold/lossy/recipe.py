@@ -1,0 +1,30 @@
+"""What a lossy plan does to one stage."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stepfold.passes.precision import Narrowing
+
+# What a step does. Each letter but the first has a series, of which earlier values forecast the one that it needs.
+FULL, SKIP, SHALLOW, HALF = "F", "s", "d", "g"
+METHOD_OF = {SKIP: "steps", SHALLOW: "features", HALF: "guidance"}
+# How many earlier values a forecast reads.
+DEPTH = {SKIP: 3, SHALLOW: 2, HALF: 2}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    modes: str = ""  # a letter for each step
+    # For each step, the weights of the earlier values, latest first. A skipped step's may go on to the samples that
+    # gave those values, and then to the present sample.
+    coefficients: Sequence[Sequence[float]] = ()
+    cut: float | None = None  # see `passes.deep.find_cut`
+    reach: Sequence[float] = ()  # how far the sample may move at each step, as a share of its size
+    narrowing: Narrowing = field(default_factory=dict)
+
+    @property
+    def methods(self) -> Mapping[str, int]:
+        """Count the steps or the layers that each method takes."""
+        kinds = [kind for kind, _ in self.narrowing.values()]
+        return dict(Counter([*(METHOD_OF[mode] for mode in self.modes if mode != FULL), *kinds]))

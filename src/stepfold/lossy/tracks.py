@@ -1,0 +1,69 @@
+"""Follow each guidance branch of each request through the schedule, from the calls alone.
+
+Nothing tells a stage where a request starts or ends. A call continues a track of its own thread if it has the same
+conditioning, the next timestep of the schedule, and a sample close to the last one. Any other call at the first
+timestep starts a track, and ends those that were under way.
+"""
+
+import math
+import threading
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from stepfold.calls import Call
+from stepfold.lossy.layout import Layout, read
+from stepfold.tensors import text_digest
+
+_MAX_TRACKS = 8
+SAMPLES = "samples"  # the series of the samples that gave the kept results
+
+
+@dataclass(eq=False)
+class Track:
+    conditioning: list[Hashable]
+    sample: Tensor
+    step: int = 0
+    moved: float = 0.0  # the sample's latest move, as a share of its size
+    outputs: Sequence[Tensor] = ()  # of this step, once it has run
+    past: defaultdict[Hashable, deque[Sequence[Tensor]]] = field(default_factory=lambda: defaultdict(deque))
+
+
+class Tracks(threading.local):
+    def __init__(self, layout: Layout, reach: Sequence[float]) -> None:
+        self._layout, self._reach = layout, reach
+        self._tracks: list[Track] = []
+
+    def follow(self, call: Call) -> Track | None:
+        """Return the call's track, moved on to its step, or None if the call is off the schedule."""
+        layout = self._layout
+        tick, conditioning = text_digest(read(call, layout.clock)), read(call, layout.conditioning)
+        sample = call.tensors[layout.sample].detach().clone()
+        waiting = [
+            (track.step, _distance(sample, track.sample), track)
+            for track in self._tracks
+            if track.outputs and layout.ticks[track.step + 1 : track.step + 2] == (tick,)
+            if track.conditioning == conditioning
+        ]
+        near = [item for item in waiting if item[1] <= (self._reach[item[0] + 1] if self._reach else math.inf)]
+        if near:
+            step, moved, track = min(near, key=lambda item: item[:2])
+            track.step, track.moved, track.sample, track.outputs = step + 1, moved, sample, ()
+            return track
+        if tick != layout.ticks[0]:
+            return None
+        self._tracks = [track for track in self._tracks if track.step == 0][1 - _MAX_TRACKS :]
+        self._tracks.append(Track(conditioning, sample))
+        return self._tracks[-1]
+
+    def leader(self, track: Track) -> Track | None:
+        """Return the branch that has just taken this step on the same sample, if guidance makes a call for each."""
+        others = (item for item in self._tracks if item.outputs and item.step == track.step)
+        return next((item for item in others if torch.equal(item.sample, track.sample)), None)
+
+
+def _distance(sample: Tensor, earlier: Tensor) -> float:
+    return float((sample - earlier).float().norm() / earlier.float().norm().clamp_min(1e-30))

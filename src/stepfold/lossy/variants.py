@@ -1,0 +1,136 @@
+"""Engines for altered forms of a stage's step: narrower, giving its deep features, or starting from given ones."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.fx import Graph
+
+from stepfold.backends.base import Engine
+from stepfold.calls import Result, rebuild_arguments
+from stepfold.errors import StageError
+from stepfold.fold import Weight
+from stepfold.graph import specialise
+from stepfold.memo import Memo
+from stepfold.passes.deep import find_cut, give_features, take_features
+from stepfold.passes.precision import Narrowing, narrow_layers
+from stepfold.passes.split import Part
+from stepfold.route import Run
+from stepfold.stage import Stage
+from stepfold.tracker import weights_for
+
+_MAX_LOADED = 4
+
+
+@dataclass
+class _Variant:
+    part: Part
+    engine: Engine
+    features: list[str]  # the placeholders that it reads them from
+    counts: list[int]  # the features that it gives, for each cut
+    memo: Memo
+    skipped_work: int
+
+
+class Variants:
+    """One stage's, for one choice of narrow layers."""
+
+    def __init__(self, stage: Stage, narrowing: Narrowing) -> None:
+        self.stage, self.narrowing = stage, narrowing
+        self._loaded: OrderedDict[Hashable, _Variant] = OrderedDict()
+        self._half: Stage | None = None
+
+    def outputs(self, run: Run) -> Sequence[Tensor]:
+        return self.with_features(run, ())[0]
+
+    def with_features(self, run: Run, cuts: tuple[float, ...]) -> tuple[Sequence[Tensor], list[Sequence[Tensor]]]:
+        """Run the whole step, and return its results and each cut's features."""
+        if not cuts and not self.narrowing:
+            return run.outputs(), []
+        variant = self._get(run, cuts, shallow=False)
+        values = list(self._run(run, variant, ()))
+        features = [[values.pop() for _ in range(count)][::-1] for count in reversed(variant.counts)]
+        return values, [*reversed(features)]
+
+    def from_features(self, run: Run, cut: float, features: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._run(run, self._get(run, (cut,), shallow=True), features)
+
+    def second_half(self, run: Run, batch: int) -> Sequence[Tensor]:
+        """Run the second half of a batch. A stage of its own captures and checks that shape."""
+        with self.stage.lock:
+            if self._half is None:
+                stage, options = self.stage, replace(self.stage.options, strict=True)
+                self._half = Stage(stage.module, stage.method, stage.tally.name, options, stage.replaced)
+                self._half.shortcut = Variants(self._half, self.narrowing) if self.narrowing else None
+        tensors = [item[batch // 2 :] if item.shape[:1] == (batch,) else item for item in run.call.tensors]
+        args, kwargs = rebuild_arguments(run.call, tensors, run.call.numbers)
+        return Result(self._half(*args, **kwargs), run.call).tensors
+
+    def bypassed(self) -> None:
+        """Narrow layers keep nothing from one call to the next."""
+
+    def clear(self) -> None:
+        self._loaded.clear()
+        self._half = None
+
+    def engine(self, run: Run) -> Engine:
+        """Return the narrow step, as a function of the exact step's inputs."""
+        return _on_step_inputs(run, self._get(run, (), shallow=False), ())
+
+    def _run(self, run: Run, variant: _Variant, features: Sequence[Tensor]) -> Sequence[Tensor]:
+        engines = [*run.engines[:-1], _on_step_inputs(run, variant, features)]
+        altered = replace(run, engines=engines, memos={**run.memos, "step": variant.memo})
+        values = altered.outputs()
+        run.skipped_work, run.reused = altered.skipped_work + variant.skipped_work, altered.reused
+        return values
+
+    def _get(self, run: Run, cuts: tuple[float, ...], shallow: bool) -> _Variant:
+        key = run.route.plan, *run.route.sizes.values(), cuts, shallow
+        with self.stage.lock:
+            if key not in self._loaded:
+                if len(self._loaded) >= _MAX_LOADED:
+                    self._loaded.popitem(last=False)
+                self._loaded[key] = self._load(run, cuts, shallow)
+            self._loaded.move_to_end(key)
+            return self._loaded[key]
+
+    def _load(self, run: Run, shares: tuple[float, ...], shallow: bool) -> _Variant:
+        assert self.stage.tuner
+        plan, graph, names = run.route.plan, step_graph(run), []
+        cuts = [cut for share in shares if (cut := find_cut(graph, share))]
+        if len(cuts) < len(shares):
+            raise StageError("its graph has no deep features to keep")
+        if shallow:
+            names = [f"value_deep_{i}" for i in range(len(cuts[0].anchors))]
+            graph = take_features(graph, cuts[0], names)
+        else:
+            give_features(graph, cuts)
+        part = Part("step", graph, narrow_bytes=narrow_layers(graph, self.narrowing))
+        backend = plan.choices[plan.step].backend
+        if part.narrow_bytes and (backend, plan.device.type) != ("inductor", "cuda"):
+            backend = "torch"
+        engine = self.stage.tuner.checker.engines.candidate(plan, part, backend, {}, step_weights(self.stage, run))
+        # A shallow step's result depends on the features too, and a step that gives them never meets an input twice.
+        skipped = int((1 - cuts[0].share) * run.route.work[-1]) if shallow else 0
+        return _Variant(part, engine, names, [len(cut.anchors) for cut in cuts], Memo(0 if cuts else 4), skipped)
+
+
+def _on_step_inputs(run: Run, variant: _Variant, features: Sequence[Tensor]) -> Engine:
+    names = [*run.route.plan.step.reads, *variant.features]
+
+    def engine(*inputs: Tensor) -> Sequence[Tensor]:
+        values = dict(zip(names, (*inputs, *features), strict=True))
+        return variant.engine(*map(values.__getitem__, variant.part.reads))
+
+    return engine
+
+
+def step_graph(run: Run) -> Graph:
+    """Return a copy of the step's graph, at the call's sizes."""
+    return specialise(run.route.plan.step.graph, run.route.sizes)
+
+
+def step_weights(stage: Stage, run: Run) -> dict[str, Weight]:
+    assert stage.tuner
+    return weights_for(run.route.plan.settled, stage.tuner.tracker.latest, run.numbers)
