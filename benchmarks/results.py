@@ -27,7 +27,9 @@ def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops:
     rows = [_row(entry, entries[0], flops / (1e9 * peak_gflops)) for entry in entries]
     finished = [row for row in rows if "median_ms" in row]
     for row in finished:
-        if workload.settings.dtype == "float32" and row["kind"] != "eager" and not row["error"] < WRONG:
+        if workload.settings.dtype == "float32" and not (
+            row["kind"] == "eager" or row["lossy"] or row["error"] < WRONG
+        ):
             row["failure"] = "its output differs from eager's"
     baselines = [row for row in finished if row["kind"] in BASELINES and not row["failure"]]
     fastest = min(baselines, key=lambda row: row["median_ms"], default=rows[0])
@@ -51,9 +53,14 @@ def _row(entry: Entry, eager: Entry, seconds_at_peak: float) -> dict[str, Any]:
     if entry.failure or eager.failure or entry.set_up is None:
         return row
     errors, psnrs = zip(*map(_compare, entry.outputs, eager.outputs), strict=True)
-    psnr = float(np.min(psnrs))
+    psnrs = [float(psnr) for each in psnrs for psnr in each]
+    psnr, floor = min(psnrs), entry.contender.options.get("min_psnr")
+    if entry.contender.is_lossy:
+        kept = f", {sum(item >= floor for item in psnrs)} of {len(psnrs)} at or above the floor" if floor else ""
+        row |= {"psnrs_db": [min(item, 999.0) for item in psnrs], "note": f"median {median(psnrs):.1f} dB{kept}"}
     return {
         **row,
+        "lossy": entry.contender.is_lossy,
         "median_ms": 1000 * median(entry.seconds),
         "rounds_ms": [1000 * seconds for seconds in entry.seconds],
         "error": float(np.max(errors)),
@@ -65,12 +72,13 @@ def _row(entry: Entry, eager: Entry, seconds_at_peak: float) -> dict[str, Any]:
     }
 
 
-def _compare(output: np.ndarray, reference: np.ndarray) -> tuple[float, float]:
-    """Return the relative L2 error, and the PSNR over the reference's range."""
+def _compare(output: np.ndarray, reference: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the relative L2 error, and each sample's PSNR: with a peak of 1 within [0, 1], or else over the range."""
     difference = output.astype(np.float64) - reference
+    peak = 1 if reference.min() >= 0 and reference.max() <= 1 else np.ptp(reference)
     with np.errstate(divide="ignore", invalid="ignore"):
-        psnr = 10 * np.log10(np.ptp(reference) ** 2 / np.mean(difference**2))
-        return float(np.linalg.norm(difference) / np.linalg.norm(reference)), float(psnr)
+        psnrs = 10 * np.log10(peak**2 / np.mean(difference.reshape(len(output), -1) ** 2, axis=1))
+        return float(np.linalg.norm(difference) / np.linalg.norm(reference)), psnrs
 
 
 def format_machine(machine: dict[str, Any]) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 from benchmarks.workloads import Workload
 
 BASELINES = ("eager", "inductor", "onnxruntime", "openvino")
-KINDS = (*BASELINES, "ncnn", "stepfold")
+CACHES = ("deepcache", "cachedit", "taylorseer")
+KINDS = (*BASELINES, "ncnn", "stepfold", *CACHES)
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 
 
@@ -29,6 +30,10 @@ class Contender:
         return cls(name, kind, {key: _value(text) for key, text in (pair.split("=", 1) for pair in pairs)})
 
     @property
+    def is_lossy(self) -> bool:
+        return self.kind in CACHES or "min_psnr" in self.options
+
+    @property
     def environment(self) -> dict[str, str]:
         """Variables that the contender's process needs from its start."""
         # Where torch does only the glue, its idle OpenMP threads must not spin on the runtime's cores.
@@ -45,7 +50,7 @@ class Contender:
 def default_names(workload: Workload) -> list[str]:
     if workload.settings.on_cuda:
         return ["inductor:mode=reduce-overhead", "inductor:mode=max-autotune", "stepfold"]
-    return [kind for kind in KINDS if kind != "ncnn" or workload.suits_ncnn]
+    return [kind for kind in KINDS if kind not in CACHES and (kind != "ncnn" or workload.suits_ncnn)]
 
 
 def _value(text: str) -> Any:

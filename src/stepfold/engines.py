@@ -53,6 +53,7 @@ class Engines:
         self._loaded: OrderedDict[Hashable, _Loaded] = OrderedDict()
         self._artifacts: OrderedDict[str, bytes] = OrderedDict()  # in case the store cannot be written
         self._version: Hashable = None
+        self.memos: dict[str, Memo] = {}
         self._forget_results()
 
     @property
@@ -96,7 +97,7 @@ class Engines:
         self.memos = self.memos | {"conditioning": Memo(4), "step": Memo(4)}  # Guidance needs two prompts.
 
     def _forget_results(self) -> None:
-        self.memos: dict[str, Memo] = {"timestep": Memo(1024)}  # A schedule can have a thousand timesteps.
+        self.memos = {"timestep": Memo(1024)}  # A schedule can have a thousand timesteps.
         self.forget_requests()
 
     def _key(self, plan: Plan, part: Part, sizes: Mapping[str, int]) -> Hashable:

@@ -59,7 +59,7 @@ class Reuse:
         return schedule, sum(error for _, error in self._fits(schedule).values())
 
     def _fits(self, schedule: Schedule) -> dict[int, tuple[np.ndarray, float]]:
-        fits = {}
+        fits: dict[int, tuple[np.ndarray, float]] = {}
         for mode in set(schedule.modes) - {FULL}:
             computed = [item != SKIP if mode == SKIP else item == FULL for item in schedule.modes]
             found = self._forecaster(mode, schedule.cut, schedule.follows).along(computed)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -99,7 +100,7 @@ def _harm(stage: Stage, example: Example, kind: str, peaks: dict[str, list[int]]
             x = arguments(node)["input"]
             narrow = emit_narrow(node, emit(node, aten.detach.default, x, like=spec(x)), kind, peaks[name], {})
             blended = emit(node.next, _named(partial(blend, name)), node, narrow, like=spec(node))
-            node.replace_all_uses_with(blended, lambda user, blended=blended: user is not blended)
+            node.replace_all_uses_with(blended, partial(is_not, blended))
     try:
         with torch.enable_grad():
             outputs = [item for item in _run(stage, graph, example) if item.requires_grad]
