@@ -1,8 +1,8 @@
 """Follow each guidance branch of each request through the schedule, from the calls alone.
 
 Nothing tells a stage where a request starts or ends. A call continues a track of its own thread if it has the same
-conditioning, the next timestep of the schedule, and a sample close to the last one. Any other call at the first
-timestep starts a track, and ends those that were under way.
+conditioning, the next timestep of the schedule, and a sample close to the last one. Any other call ends the tracks
+that were under way, and at the first timestep it starts a new one.
 """
 
 import math
@@ -54,6 +54,7 @@ class Tracks(threading.local):
             track.step, track.moved, track.sample, track.outputs = step + 1, moved, sample, ()
             return track
         if tick != layout.ticks[0]:
+            self._tracks = []  # A finer schedule would meet this one again, and must not take it up.
             return None
         self._tracks = [track for track in self._tracks if track.step == 0][1 - _MAX_TRACKS :]
         self._tracks.append(Track(conditioning, sample))
