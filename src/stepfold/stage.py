@@ -152,6 +152,8 @@ class Stage(Transparent):
                 tensor.requires_grad for tensor in (*call.tensors, *self.tuner.tracker.current().walk.tensors)
             ):
                 return Decline("gradients are on; call it under torch.no_grad() to use an engine")
+            if self.shortcut:  # It may not want the exact step to run.
+                return self.tuner.route(call)
             return self.tuner.head_start.route(call, self.tuner.route, self.tuner.tracker.tensors)
         except (StageError, RecursionError) as error:
             return Decline(summarise(error), fault=True, delegate=True)
