@@ -37,7 +37,7 @@ def test_a_shallow_step_on_fresh_features_is_the_whole_step(family, name, residu
     call(pipe, 1)
     (first, _), *_, (last, _) = record(stage, lambda: call(pipe, 0))
     cut, variants = find_cut(step_graph(last), 0.4), Variants(stage, {})
-    assert 0.13 < cut.share <= 0.4 and all(cut.anchors.values()) == residual
+    assert 0.13 < cut.share <= 0.4 and any(cut.anchors.values()) == residual
     (exact,), (features,) = variants.with_features(last, (0.4,))
     assert error(exact, last.outputs()[0]) < 1e-6
     assert error(variants.from_features(last, 0.4, features)[0], exact) < 1e-5
