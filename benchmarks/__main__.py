@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import machine, results
 from benchmarks.contenders import KINDS, Contender, default_names
-from benchmarks.race import race
+from benchmarks.race import race, race_together
 from benchmarks.settings import Settings
 from benchmarks.worker import ContenderError
 from benchmarks.workloads import WORKLOADS, Workload
@@ -28,16 +28,17 @@ def main(argv: list[str] | None = None) -> int:
 
     record: dict[str, Any] = {"machine": machine.describe(settings), "races": []}
     print(results.format_machine(record["machine"]), flush=True)
-    for workload, contenders in zip(workloads, lineups, strict=True):
-        try:
-            entries, flops = race(workload, contenders, arguments.rounds)
-        except ContenderError as error:
-            print(error, file=sys.stderr)
-            return 1
-        record["races"].append(results.summarise(workload, entries, flops, record["machine"]["peak_gflops"]))
-        print(results.format_race(record["races"][-1]), flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+    races = (race(*pair, arguments.rounds) for pair in zip(workloads, lineups, strict=True))
+    together = arguments.together and race_together(workloads, lineups, arguments.rounds, arguments.together)
+    try:
+        for workload, (entries, flops) in zip(workloads, together or races, strict=True):
+            record["races"].append(results.summarise(workload, entries, flops, record["machine"]["peak_gflops"]))
+            print(results.format_race(record["races"][-1]), flush=True)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+    except ContenderError as error:
+        print(error, file=sys.stderr)
+        return 1
     rows = [row for result in record["races"] for row in result["contenders"]]
     return int(any(row["failure"] and row["kind"] in ("eager", "stepfold") for row in rows))
 
@@ -66,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=_positive, help="default: 16 for policy, otherwise 20")
     add("--rounds", type=_positive, default=5)
     add("--peers", help=f"who races beside eager: comma-separated KIND[:KEY=VALUE]..., of {', '.join(KINDS)}")
+    add("--together", type=_positive, metavar="SECONDS", help="set all contenders up at once, for at most this long")
     add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
     add("--latent", action="store_true", help="stop text-to-image requests before the VAE")
     add("--full", action="store_true", help="give hunyuan and anima all of their layers, and 1024 px")

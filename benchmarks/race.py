@@ -27,6 +27,7 @@ class Entry:
     set_up: SetUp | None = None
     seconds: list[float] = field(default_factory=list)
     outputs: list[np.ndarray] = field(default_factory=list)
+    device_bytes: int | None = None
     failure: str | None = None
 
 
@@ -50,12 +51,42 @@ def race(workload: Workload, contenders: list[Contender], rounds: int) -> tuple[
             with _attempt(entry, worker):
                 entry.set_up = worker.call("set_up")
                 flops = flops or worker.call("flops")
-            if entries[0].failure:
-                raise ContenderError(f"{workload.name} does not run in eager: {entries[0].failure}")
+            _require_eager(workload, entries[0])
         _run_heat(lineup, rounds)
     finally:
         _dismiss(lineup)
     return entries, flops
+
+
+def race_together(
+    workloads: list[Workload], lineups: list[list[Contender]], rounds: int, patience: float
+) -> Iterator[tuple[list[Entry], int]]:
+    """Set every contender up at once, giving up on any that takes over `patience` seconds. Then race each workload."""
+    deadline = time.monotonic() + patience
+    fields = [[(Entry(item), Worker(w, item)) for item in lineup] for w, lineup in zip(workloads, lineups, strict=True)]
+    everyone = [pair for lineup in fields for pair in lineup]
+    try:
+        for _, worker in everyone:
+            worker.ask("set_up")
+        for lineup in fields:
+            lineup[0][1].ask("flops")
+        for entry, worker in everyone:
+            with _attempt(entry, worker):
+                entry.set_up = worker.answer(max(0, deadline - time.monotonic()))
+        flops = []
+        for workload, ((eager, worker), *_) in zip(workloads, fields, strict=True):
+            _require_eager(workload, eager)
+            flops.append(worker.answer())
+        for lineup, count in zip(fields, flops, strict=True):
+            _run_heat(lineup, rounds)
+            yield [entry for entry, _ in lineup], count
+    finally:
+        _dismiss(everyone)
+
+
+def _require_eager(workload: Workload, eager: Entry) -> None:
+    if eager.failure:
+        raise ContenderError(f"{workload.name} does not run in eager: {eager.failure}")
 
 
 def _has_room(eager: Entry) -> bool:
@@ -64,12 +95,16 @@ def _has_room(eager: Entry) -> bool:
 
 
 def _run_heat(lineup: list[tuple[Entry, Worker]], rounds: int) -> None:
+    for entry, worker in lineup:
+        if worker.workload.settings.on_cuda and not entry.failure:
+            with _attempt(entry, worker):
+                entry.device_bytes = worker.call("device_bytes", FIRST_SEED - 1)
     for index in range(rounds):
         first = index % len(lineup)  # Nobody always goes first.
         for entry, worker in lineup[first:] + lineup[:first]:
             if entry.failure:
                 continue
-            time.sleep(PAUSE)
+            time.sleep(0 if worker.workload.settings.on_cuda else PAUSE)
             with _attempt(entry, worker):
                 seconds, output = worker.call("request", FIRST_SEED + index)
                 entry.seconds.append(seconds)
@@ -88,6 +123,8 @@ def _attempt(entry: Entry, worker: Worker) -> Iterator[None]:
 
 
 def _dismiss(lineup: list[tuple[Entry, Worker]]) -> None:
+    for _, worker in lineup:
+        worker.connection.close()
     while lineup:
         lineup.pop()[1].close()
 

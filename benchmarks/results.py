@@ -19,6 +19,7 @@ COLUMNS = {
     "psnr_db": ("PSNR dB", "{:.1f}"),
     "set_up_s": ("Set-up s", "{:.1f}"),
     "extra_mib": ("Extra MiB", "{:,.0f}"),
+    "gpu_mib": ("GPU MiB", "{:,.0f}"),
     "peak_share": ("Share of peak", "{:.0%}"),
 }
 
@@ -67,6 +68,7 @@ def _row(entry: Entry, eager: Entry, seconds_at_peak: float) -> dict[str, Any]:
         "psnr_db": psnr if np.isfinite(psnr) else None,
         "set_up_s": entry.set_up.seconds,
         "extra_mib": entry.set_up.extra_bytes / 2**20,
+        "gpu_mib": entry.device_bytes and entry.device_bytes / 2**20,
         "peak_share": seconds_at_peak / median(entry.seconds),
         **entry.set_up.details,
     }

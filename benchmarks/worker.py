@@ -14,6 +14,8 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import psutil
+import torch
 
 from benchmarks import machine
 from benchmarks.contenders import Contender
@@ -52,6 +54,13 @@ class Runner:
         seconds, output = machine.timed(partial(self.workload.request, self.model, seed), self.workload.settings)
         return seconds, output.numpy()
 
+    def device_bytes(self, seed: int) -> int:
+        """Return the most GPU memory that torch holds during a request, weights and graph pools included."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.workload.settings.device)
+        self.workload.request(self.model, seed)
+        return torch.cuda.max_memory_reserved(self.workload.settings.device)
+
     def flops(self) -> int:
         return count_flops(self.workload, self.model)
 
@@ -60,6 +69,7 @@ class Worker:
     """Calls the methods of a `Runner` in another process."""
 
     def __init__(self, workload: Workload, contender: Contender) -> None:
+        self.workload = workload
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, workload, contender))
@@ -67,8 +77,19 @@ class Worker:
             self.process.start()
 
     def call(self, method: str, *args: Any) -> Any:
-        try:
+        self.ask(method, *args)
+        return self.answer()
+
+    def ask(self, method: str, *args: Any) -> None:
+        with suppress(OSError):  # `answer` reports a process that has died.
             self.connection.send((method, args))
+
+    def answer(self, patience: float | None = None) -> Any:
+        """Wait for the reply to the earliest question that is still open."""
+        try:
+            if not self.connection.poll(patience):
+                self.kill()
+                raise ContenderError("it was not ready in time")
             reply = self.connection.recv()
         except (EOFError, OSError) as error:
             self.close()
@@ -80,6 +101,14 @@ class Worker:
     def close(self) -> None:
         self.connection.close()
         self.process.join(timeout=10)
+        self.kill()
+
+    def kill(self) -> None:
+        """End the process, and the compilers that it has started."""
+        if self.process.is_alive():
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
         self.process.kill()
         self.process.join()
 

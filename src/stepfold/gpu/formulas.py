@@ -35,6 +35,7 @@ _ELEMENTWISE = {
     aten.clamp_min: f"tl.maximum({{self}}, {{min}}, {_NAN})",
     **dict.fromkeys((aten.to, aten._to_copy, aten.expand_as), "{self}"),
 }
+_ACTIVATIONS: dict[Any, str] = {aten.silu.default: "silu", aten.relu.default: "relu"}
 _POWERS = {2: "{self} * {self}", 3: "{self} * {self} * {self}"}
 _REDUCTIONS = {
     aten.sum.dim_IntList: "row_sum({self}, inside)",
@@ -61,7 +62,7 @@ def activation(node: Node) -> str | None:
     if node.target is aten.gelu.default:
         exact = "gelu" if spec(node).dtype is torch.float32 else "gelu_half"
         return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else exact
-    return {aten.silu.default: "silu", aten.relu.default: "relu"}.get(node.target)
+    return _ACTIVATIONS.get(node.target)
 
 
 def formula(node: Node) -> Formula | None:

@@ -74,7 +74,7 @@ def lower_convolutions(graph: Graph) -> int:
             windows = emit(node, patches, x, stride, height, width, like=rows)
         else:
             if bias is not None:  # ATen would add it in a kernel of its own.
-                bare = emit(node, node.target, x, weight, None, *settings, like=like)
+                bare = emit(node, aten.conv2d.default, x, weight, None, *settings, like=like)
                 bias = emit(node, aten.reshape.default, bias, (channels, 1, 1), like=like.reshaped(channels, 1, 1))
                 substitute(node, emit(node, aten.add.Tensor, bare, bias, like=like))
             continue

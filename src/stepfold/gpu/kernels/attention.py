@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Half-precision attention with no mask, on whichever kernel is fastest for the shape.
 
 Libraries pad a head to a power of two or so, and are built for long sequences. The kernel here takes a head in two

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Data movement round cuDNN's and cuBLAS's kernels. Results are channels-last."""
 
 import torch

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Functions of single-precision tiles, for use inside kernels."""
 
 import triton

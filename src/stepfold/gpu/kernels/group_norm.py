@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Group norm's statistics, as a scale and an offset for each channel. Applying them is elementwise work."""
 
 import torch

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A half-precision linear layer with its activation, or its activated gate, applied before the result is written."""
 
 from functools import partial
