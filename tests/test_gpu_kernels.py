@@ -1,4 +1,4 @@
-"""The Triton kernels and their passes. With no GPU they run in Triton's interpreter."""
+"""The Triton kernels and their passes. With no GPU they can run in Triton's interpreter."""
 
 import os
 from functools import partial
@@ -9,8 +9,8 @@ from helpers import Function, agree, error, only, pair
 from torch import nn
 from torch.nn import functional as F
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
+    pytest.skip("there is no CUDA device, and TRITON_INTERPRET is not set", allow_module_level=True)
 pytest.importorskip("triton")
 
 from stepfold.backends import aten
@@ -150,3 +150,11 @@ def test_attention(keys, width):
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (3 * query, *both.chunk(2, -1))))
 
     assert passes(body, (2, 70, 2, width), (2, keys, 2, 2 * width), dtype=torch.float16)["attention"] == 1
+
+
+@pytest.mark.parametrize("distinct", [0, 20, 32, 129])
+def test_equal_keys_at_the_end_count_as_one(distinct):
+    query, key, value = (noise(2, 1, tokens, 24).half() for tokens in (260, 130, 130))
+    key[:, :, distinct:], value[0, :, distinct:] = key[:, :, -1:].clone(), 0.5
+    expected = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=0.3)
+    assert error(attention.attend(query, key, value, 0.3, True), expected.half()) < 2e-3

@@ -105,7 +105,7 @@ def lower_group_norms(graph: Graph) -> int:
     return count
 
 
-def lower_attention(graph: Graph) -> int:
+def lower_attention(graph: Graph, prune: bool) -> int:
     count = 0
     for node, given in _layers(graph, aten.scaled_dot_product_attention.default):
         tensors = [given[name] for name in ("query", "key", "value")]
@@ -115,7 +115,7 @@ def lower_attention(graph: Graph) -> int:
             continue
         same = len(query) == 4 and key == value and key == (*query[:2], key[2], query[3])
         if same and query[3] % 8 == 0 and query[3] <= 256 and scale > 0 and spec(tensors[1]).numel < 2**28:
-            substitute(node, emit(node, attend, *tensors, scale, like=spec(node)))
+            substitute(node, emit(node, attend, *tensors, scale, prune, like=spec(node)))
             count += 1
     return count
 

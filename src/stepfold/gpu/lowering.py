@@ -26,7 +26,7 @@ def lower_to_triton(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget - _constant_bytes(graph), math.inf)
     rewrites.apply("epilogue", layers.lower_activations, graph)
     rewrites.apply("norms", layers.lower_group_norms, graph)
-    rewrites.apply("attention", layers.lower_attention, graph)
+    rewrites.apply("attention", layers.lower_attention, graph, "prune_keys" not in rewrites.skip)
     rewrites.apply("rotary", find_turns, graph)
     rewrites.apply("fuse_rows", fuse_rows, graph)
     rewrites.counts["triton"] = sum(node.target.__module__.startswith(kernels.__name__) for node in operations(graph))
