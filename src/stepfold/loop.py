@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stepfold.calls import copy_call
+from stepfold.capture.repeats import Repeats
 from stepfold.checking import Pending
 from stepfold.errors import StageError, summarise
 from stepfold.graph import Spec
@@ -37,11 +38,11 @@ class Adapter(Protocol):
     def request(self, module: nn.Module, arguments: list[Any]) -> tuple[list[Any], Spec] | None:
         """Return the arguments cut down to what the loop reads, and the noise that it draws; None if they are odd."""
 
-    def rewire(self, twin: nn.Module) -> None:
-        """Replace, on a copy of the module, the code that a graph cannot hold."""
+    def substitutes(self, module: nn.Module) -> Mapping[str, Callable[..., Any]]:
+        """Return, by name, what to trace in place of the methods that a graph cannot hold."""
 
     def verify(self, module: nn.Module) -> None:
-        """Raise a StageError unless `rewire` leaves this module's results as they are."""
+        """Raise a StageError unless the substitutes give what this module's methods give."""
 
 
 @dataclass
@@ -96,10 +97,14 @@ class _Traceable:
 
     module: nn.Module
     method: Callable[..., Any]
-    rewire: Callable[[nn.Module], None]
+    substitutes: Callable[[nn.Module], Mapping[str, Callable[..., Any]]]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.rewire(self.module)
+        repeats = Repeats(self.module)
+        for child in self.module.children():
+            repeats.follow(child, "forward", child.forward)
+        for name, function in self.substitutes(self.module).items():
+            repeats.follow(self.module, name, function)
         return _with_noise(self.method, _GivenNoise(kwargs.pop(_NOISE), lambda: True), args, kwargs)
 
 
@@ -134,7 +139,7 @@ class Loop(Stage):
 
     @property
     def original(self) -> Callable[..., Any]:
-        return _Reference(_Traceable(self.module, self.written, self._adapter.rewire))
+        return _Reference(_Traceable(self.module, self.written, self._adapter.substitutes))
 
     def __getattr__(self, name: str) -> Any:
         return self.written if name == "__wrapped__" else getattr(self._plain(), name)

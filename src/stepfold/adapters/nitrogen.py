@@ -4,6 +4,7 @@ One method keeps its loops out of a graph. `prepare_input_embs` lays features ou
 many there are of each. `_lay_out` does that job with running counts and gathers, whose shapes never vary.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -60,8 +61,8 @@ def request(module: Any, arguments: list[Any]) -> tuple[list[Any], Spec] | None:
     return cut, Spec((len(images), *sizes), images.dtype, images.device)
 
 
-def rewire(twin: nn.Module) -> None:
-    vars(twin)[_LAY_OUT] = partial(_lay_out, twin)
+def substitutes(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    return {_LAY_OUT: partial(_lay_out, module)}
 
 
 def verify(module: Any) -> None:

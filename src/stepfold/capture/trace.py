@@ -11,6 +11,7 @@ from stepfold.calls import Call, Result, constants, rebuild_arguments
 from stepfold.capture.convert import convert
 from stepfold.capture.numbers import Number, Numbers
 from stepfold.capture.record import Capture, number_names
+from stepfold.capture.repeats import expand
 from stepfold.errors import StageError, summarise
 from stepfold.exporting import export_function
 from stepfold.expr import Expr
@@ -75,6 +76,7 @@ def _trace(
     dimensions = [[d for t, d in dynamic if t == i] for i in range(len(examples))]
     program = export_function(run, list(examples.values()), dimensions)
     graph, shapes, size_guards = convert(program, list(examples), walk.tensors)
+    expand(graph)
     return Capture(to_json(graph), shapes[: len(inputs)], size_guards, tuple(guards))
 
 
