@@ -16,6 +16,7 @@ from stepfold.calls import Call, Result, rebuild_arguments, rebuild_result
 from stepfold.capture.observe import autocast_state
 from stepfold.errors import StageError
 from stepfold.graph import calls, has_effect, prune, substitute
+from stepfold.passes.simplify import is_identity
 from stepfold.watch import Snapshot
 from stepfold.watch.walk import Transparent
 
@@ -84,11 +85,12 @@ class _Followed(Transparent):
 def expand(graph: Graph) -> None:
     """Write out every repeated call, and remove the marks. What does not read a changed input is shared, not copied."""
     marks: list[Any] = [node for node in graph.nodes if calls(node, _enter, _leave, _again)]
-    firsts = {node: _maker(node.args[1], _enter) for node in marks if node.target is _leave}
+    entered = {node: list(map(_unchanged, node.args[1])) for node in marks if node.target is _leave}
+    firsts = {leave: _maker(inputs, _enter) for leave, inputs in entered.items()}
     for again in (node for node in marks if node.target is _again):
         leave = _maker(again.args[0], _leave)
         enter, node = firsts[leave], firsts[leave].next
-        triples = zip(leave.args[1], enter.args[0], again.args[1], strict=True)
+        triples = zip(entered[leave], enter.args[0], again.args[1], strict=True)
         twins = {inside: given for inside, first, given in triples if given is not first}
         with graph.inserting_before(again):
             while node is not leave:
@@ -99,6 +101,11 @@ def expand(graph: Graph) -> None:
     for node in reversed([node for node in marks if node.target is not _again]):
         _bypass(node, node.args[0])
     prune(graph)
+
+
+def _unchanged(node: Any) -> Node:
+    """A call that returns its own argument, as `to` may, becomes that argument's node. Go back to the first."""
+    return _unchanged(node.args[0]) if is_identity(node) else node
 
 
 def _maker(items: Sequence[Any], target: Any) -> Any:

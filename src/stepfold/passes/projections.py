@@ -28,28 +28,32 @@ def fuse_projections(graph: Graph, budget: int, max_rows: float) -> int:
         ).numel <= max_rows * outputs:
             siblings[given["input"], bias is None].append(node)
     fused = 0
+    joined: dict[tuple[Node, ...], Node] = {}  # The steps of a loop share their joined weights.
     for layers in siblings.values():
-        size = sum(spec(arguments(layer)["weight"]).nbytes for layer in layers)
+        weights = tuple(arguments(layer)["weight"] for layer in layers)
+        size = 0 if weights in joined else sum(spec(weight).nbytes for weight in weights)
         if len(layers) > 1 and size <= budget:
             budget -= size
-            _fuse(layers)
+            _fuse(layers, joined)
             fused += len(layers)
     return fused
 
 
-def _fuse(layers: list[Any]) -> None:
+def _fuse(layers: list[Any], joined: dict[tuple[Node, ...], Node]) -> None:
     first = layers[0]
     widths = [spec(layer).shape[-1] for layer in layers]
 
     def join(name: str) -> Node | None:
-        pieces = [arguments(layer)[name] for layer in layers]
+        pieces = tuple(arguments(layer)[name] for layer in layers)
         if pieces[0] is None:
             return None
-        for piece in pieces:
-            _move_before(piece, first)
-        return emit(
-            first, aten.cat.default, pieces, like=spec(pieces[0]).reshaped(sum(widths), *spec(pieces[0]).shape[1:])
-        )
+        if pieces not in joined:
+            for piece in pieces:
+                _move_before(piece, first)
+            like = spec(pieces[0]).reshaped(sum(widths), *spec(pieces[0]).shape[1:])
+            joined[pieces] = emit(first, aten.cat.default, list(pieces), like=like)
+        _move_before(joined[pieces], first)
+        return joined[pieces]
 
     like = spec(first).reshaped(*spec(first).shape[:-1], sum(widths))
     joint = emit(first, aten.linear.default, first.args[0], join("weight"), join("bias"), like=like)

@@ -35,13 +35,13 @@ def remove_identities(graph: Graph) -> int:
             graph.erase_node(node)
         elif node.target in _READ_STRIDES:
             node.update_arg(0, emit(node, aten.contiguous.default, node.args[0], like=spec(node.args[0])))
-        elif _is_identity(node):
+        elif is_identity(node):
             substitute(node, node.args[0])
             removed += 1
     return removed
 
 
-def _is_identity(node: Node) -> bool:
+def is_identity(node: Node) -> bool:
     first: Any = node.args[0] if node.args else None
     if not (is_tensor(node) and is_tensor(first) and spec(node) == spec(first)) or None in spec(node).shape:
         return False
