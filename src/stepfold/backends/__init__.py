@@ -24,9 +24,23 @@ BUILD_SECONDS = {
 }
 
 
-@cache
+_registered: dict[str, Backend] = {}
+
+
+def register(name: str, backend: Backend) -> None:
+    """Make a backend from outside the package available by name. `auto` does not try it."""
+    if name in (*NAMES, "auto"):
+        raise UsageError(f"{name!r} is one of stepfold's own backends; choose another name")
+    _registered[name] = backend
+
+
 def get(name: str) -> Backend:
     """Return a backend, or say why it cannot run here."""
+    return _registered[name] if name in _registered else _own(name)
+
+
+@cache
+def _own(name: str) -> Backend:
     if name not in NAMES:
-        raise UsageError(f"there is no backend {name!r}; choose from auto, {', '.join(NAMES)}")
+        raise UsageError(f"there is no backend {name!r}; choose from auto, {', '.join([*NAMES, *_registered])}")
     return cast(Backend, import_module(f"stepfold.backends.{_MODULES[name]}"))

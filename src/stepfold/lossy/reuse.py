@@ -38,13 +38,17 @@ class Reuse:
         partial: list[tuple[str, float | None]] = [(SHALLOW, cut) for cut in self._shares if cut in self._series]
         partial += [(HALF, None)] * (HALF in self._series)
         partial = [(mode, cut) for mode, cut in partial if METHOD_OF[mode] in methods]
-        for follows in (False, True)[: 1 + self._series[SKIP].has_samples] if METHOD_OF[SKIP] in methods else ():
+        flavours = (False, True) if self._series[SKIP].has_samples else (False,)
+        for follows in flavours if METHOD_OF[SKIP] in methods else ():
             skipping = self._spaced(SKIP, None, follows)
             yield [self._schedule(modes, None, follows) for modes in skipping]
             for mode, cut in partial:
                 yield [self._schedule(_mixed(modes, mode), cut, follows) for modes in skipping]
         for mode, cut in partial:
-            yield [self._schedule(modes, cut, False) for modes in self._spaced(mode, cut, False)]
+            spaced = self._spaced(mode, cut, False)
+            yield [self._schedule(modes, cut, False) for modes in spaced]
+            if METHOD_OF[SKIP] in methods:  # Skip every other partial step.
+                yield [self._schedule(modes.replace(2 * mode, SKIP + mode), cut, False) for modes in spaced]
 
     def recipe(self, schedule: Schedule) -> Recipe:
         coefficients: list[Sequence[float]] = [()] * self.steps

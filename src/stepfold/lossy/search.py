@@ -1,14 +1,17 @@
 """Find the fastest recipes that keep whole requests above the floor: narrow layers first, then reuse across steps."""
 
+import contextlib
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
+from stepfold.errors import summarise
 from stepfold.lossy.judge import Judge, Trial
 from stepfold.lossy.layout import Layout
 from stepfold.lossy.recipe import FULL, METHOD_OF, SHALLOW, SKIP, Recipe
@@ -31,6 +34,20 @@ _SPARE_DB = 6
 _FITTING_SEEDS, _PROBING_SEEDS, _BANDS = 6, 3, 4
 
 Recipes = Mapping[Stage, Recipe]
+
+
+class _Unusable(Exception):
+    """Says why a stage gains nothing from narrow layers."""
+
+
+@contextlib.contextmanager
+def _calibrating() -> Iterator[None]:
+    """Run graphs outside a request, as a request would."""
+    try:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            yield
+    except Exception as error:  # Kernels and compilers raise what they like, and the exact engine is still there.
+        raise _Unusable(summarise(error)) from error
 
 
 class Search:
@@ -75,7 +92,10 @@ class Search:
         loops = loops if set(METHOD_OF.values()).intersection(self._methods) else []
         spare = _SPARE_DB if sum(map(self._shares.__getitem__, loops)) > 0.5 else 0
         for stage in self._heavy:
-            self._narrow_stage(stage, self._floor + spare)
+            try:
+                self._narrow_stage(stage, self._floor + spare)
+            except _Unusable as error:
+                self._say(f"{stage.tally.name} keeps its precision: {error}")
         if loops:
             self._observe(
                 [stage for stage in loops if len(self._layouts[stage].ticks) == len(self._layouts[loops[0]].ticks)]
@@ -106,14 +126,15 @@ class Search:
         if not kinds or plan.options.backend not in ("auto", "torch", *["inductor"] * (plan.device.type == "cuda")):
             return
         self._judge.check_time()
-        for narrowing in narrowings(stage, examples, kinds):
+        with _calibrating():
+            choices, (run, inputs) = narrowings(stage, examples, kinds), examples[0]
+        for narrowing in choices:
             self._judge.check_time()
-            run, inputs = examples[0]
-            engines = [run.engines[-1], self._variants_for(stage, narrowing).engine(run)]
-            exact, narrow = race([partial(engine, *inputs) for engine in engines], inputs)
+            with _calibrating():
+                engines = [run.engines[-1], self._variants_for(stage, narrowing).engine(run)]
+                exact, narrow = race([partial(engine, *inputs) for engine in engines], inputs)
             if narrow > (1 - _LEAST_GAIN) * exact:
-                self._say(f"{stage.tally.name}: narrow layers take {narrow * 1e3:.1f} ms, against {exact * 1e3:.1f}")
-                return
+                raise _Unusable(f"narrow layers take {narrow * 1e3:.1f} ms, against {exact * 1e3:.1f} ms")
             if self._try({**self._narrow, stage: narrowing}, None, floor):
                 return
 
@@ -154,6 +175,7 @@ class Search:
 
     def _descend(self, ladder: list[Schedule]) -> None:
         """Bisect a ladder. One that cannot beat the best so far on its safest useful rung is left at once."""
+        ladder = sorted(ladder, key=lambda item: item.cost)
         limit = (1 - _LEAST_GAIN) * (self._schedule.cost if self._schedule else 1)
         low, high = 0, sum(item.cost <= limit for item in ladder)
         middle = high - 1 if self._schedule else high // 2

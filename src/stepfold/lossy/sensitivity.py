@@ -47,12 +47,11 @@ def narrowings(stage: Stage, examples: Sequence[Example], kinds: Sequence[str]) 
     total, least = sum(layer.savings[kinds[0]] for layer in layers.values()), _LEAST_SAVING * work(graph)
     if total < least:
         return []
-    with torch.no_grad(), torch._C._DisableAutocast():
-        for example in examples:
-            _find_peaks(stage, example, layers)
+    for example in examples:
+        _find_peaks(stage, example, layers)
     peaks = {name: to_quarter_octaves(layer.peaks) for name, layer in layers.items() if layer.peaks is not None}
     harm: Counter[str] = Counter()
-    with torch.inference_mode(False), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.no_grad():
         for example in examples[:: -(-len(examples) // _BACKWARD_PASSES)]:
             harm.update(_harm(stage, example, kinds[0], peaks))
 

@@ -86,7 +86,7 @@ class Variants:
         return values
 
     def _get(self, run: Run, cuts: tuple[float, ...], shallow: bool) -> _Variant:
-        key = run.route.plan, *run.route.sizes.values(), cuts, shallow
+        key = run.route.plan, run.route.checked, *run.route.sizes.values(), cuts, shallow
         with self.stage.lock:
             if key not in self._loaded:
                 if len(self._loaded) >= _MAX_LOADED:
