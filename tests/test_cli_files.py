@@ -18,6 +18,11 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, e
     assert read_prompts(tmp_path / "prompts") == PROMPTS
 
 
+def test_text_that_looks_the_same_reads_the_same(tmp_path):
+    (tmp_path / "prompts").write_bytes("a\xa0cafe\u0301".encode())
+    assert read_prompts(tmp_path / "prompts") == ["a caf\xe9"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -25,7 +30,7 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, e
         ("a.txt", b"\xef\xbb\xbf \r\n\r\n", "is empty"),
         ("a.txt", b"", "is empty"),
         ("a.txt", b"fox\n" + b"x" * 100_001, "line 2 .* over 100,000 characters"),
-        ("a.docx", b"PK\x03\x04\x14\x00", "not text"),
+        ("a.docx", b"PK\x03\x04\x14\x00", "control characters"),
         ("a.CSV", b'prompt\n"a fox, red"', "as a .txt file"),
     ],
     ids=lambda value: str(value)[:20],

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,7 +56,8 @@ def _loading(source: Source, remedy: str | None = None) -> Iterator[None]:
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except StepfoldError:
         raise
     except Exception as error:  # The hub, the file formats and the model classes each have errors of their own.

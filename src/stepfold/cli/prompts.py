@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 from stepfold.errors import UsageError
@@ -11,7 +12,7 @@ MOST_CHARACTERS = 100_000  # of one prompt
 
 # Text, but with quoting or markup that would end up in the prompts.
 _STRUCTURED = (".csv", ".tsv", ".json", ".jsonl", ".rtf", ".html", ".yaml", ".yml")
-_BINARY = re.compile(r"[\x00-\x08]")
+_BINARY = re.compile(r"[\x00-\x08\x1b]")
 # Besides white space: the marks of files that were joined, zero-width spaces, and the end-of-file mark of DOS.
 _INVISIBLE = "\ufeff\u200b\x1a"
 _REMEDY = "save it as plain UTF-8 text, with a prompt on each line"
@@ -32,10 +33,12 @@ def read_prompts(path: Path) -> list[str]:
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {number} of the prompt file {path} is not UTF-8; {_REMEDY}") from error
+    # These look the same on a screen, and would be different tokens.
+    text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     prompts = []
     for number, line in enumerate(text.splitlines(), 1):
         if _BINARY.search(line):
-            raise UsageError(f"line {number} of the prompt file {path} is not text; {_REMEDY}")
+            raise UsageError(f"line {number} of the prompt file {path} has control characters; {_REMEDY}")
         if len(line) > MOST_CHARACTERS:
             raise UsageError(f"line {number} of the prompt file {path} is over {MOST_CHARACTERS:,} characters; cut it")
         if prompt := line.strip().strip(_INVISIBLE).strip():
