@@ -10,11 +10,12 @@ from torch import Tensor
 
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.onnx_file import INLINE_BYTES, make_initializers
-from stepfold.backends.ort_providers import candidates
+from stepfold.backends.ort_attention import fuse_attention
+from stepfold.backends.ort_providers import CPU, candidates
 from stepfold.backends.ort_runner import ArrayRunner, OrtRunner, session_options
 from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
 from stepfold.errors import require
-from stepfold.graph import is_tensor, results, spec
+from stepfold.graph import duplicate, is_tensor, results, spec
 from stepfold.options import Runtime
 from stepfold.tensors import memory
 
@@ -25,12 +26,14 @@ lower = lower_for_onnx
 
 
 def probe(device: torch.device, runtime: Runtime) -> str:
-    candidates(device, runtime)
-    return onnx_versions()
+    return onnx_versions() + " with the CPU provider's operators" * _on_cpu(device, runtime)
 
 
 def build(job: Job) -> bytes:
-    return to_onnx(job.graph, job.profile.usual)
+    graph = duplicate(job.graph)
+    if _on_cpu(job.device, job.runtime):
+        fuse_attention(graph)
+    return to_onnx(graph, job.profile.usual)
 
 
 def load(job: Job, artifact: bytes) -> Engine:
@@ -43,6 +46,10 @@ def open_file(path: Path, device: torch.device, runtime: Runtime) -> OrtRunner:
         (item.name, item.stat().st_size, item.stat().st_mtime_ns) for item in path.parent.iterdir() if item.is_file()
     )
     return ArrayRunner(path, session_options(), device, runtime, (path, identity))
+
+
+def _on_cpu(device: torch.device, runtime: Runtime) -> bool:
+    return candidates(device, runtime) == [[CPU]]
 
 
 class _Engine:

@@ -12,6 +12,7 @@ from stepfold.exporting import export_function, tracing
 from stepfold.graph import is_random, placeholders, spec, to_function
 from stepfold.passes import Rewrites
 from stepfold.passes.device import count_half_attention, widen_reductions
+from stepfold.passes.masks import zero_hidden_rows
 from stepfold.passes.simplify import splits_as_slices
 from stepfold.passes.widen import widen
 from stepfold.profiles import Profile
@@ -34,12 +35,14 @@ def lower_for_onnx(graph: Graph, device: torch.device, rewrites: Rewrites) -> No
     if device.type == "cpu":  # Neither runtime has half-precision kernels for it.
         rewrites.apply("widen", widen, graph)
         rewrites.apply("splits_as_slices", splits_as_slices, graph)
+        rewrites.apply("hidden_rows", zero_hidden_rows, graph)
     else:
         lower_for_gpu(graph, rewrites)
 
 
 def lower_for_gpu(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("splits_as_slices", splits_as_slices, graph)
+    rewrites.apply("hidden_rows", zero_hidden_rows, graph)
     rewrites.apply("widen_reductions", widen_reductions, graph, "half_attention" in rewrites.skip)
     rewrites.apply("half_attention", count_half_attention, graph)
 
@@ -62,7 +65,8 @@ def to_onnx(
         exported = torch.onnx.export(program, input_names=names, opset_version=OPSET, optimize=False, verbose=False)
         assert exported is not None
         # TensorRT wants axes and shapes as constants. The weights are inputs, so none of them is folded.
-        optimizer.fold_constants(exported.model)
+        # Without inferred types, casts that do nothing remain, and keep the runtimes from fusing across them.
+        optimizer.fold_constants(exported.model, onnx_shape_inference=True)
         optimizer.remove_unused_nodes(exported.model)
     model = exported.model_proto
     # Stack traces are most of the file, and they name the machine's folders.
