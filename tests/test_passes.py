@@ -131,6 +131,23 @@ def test_splits_as_slices(seed):
     assert only(fast).passes["splits_as_slices"] == 4
 
 
+@pytest.mark.parametrize("affine", [False, True])
+def test_batch_norm_folds_into_a_convolution_that_nothing_else_reads(affine):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolutions = nn.ModuleList(nn.Conv2d(4, 4, 3, 1, 1, groups=2, bias=affine) for _ in range(2))
+            self.norm = nn.BatchNorm2d(4, affine=affine)
+            for tensor in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
+                tensor.data.uniform_(0.5, 2)
+
+        def forward(self, x):
+            shared = self.convolutions[1](self.norm(self.convolutions[0](x)))
+            return self.norm(shared) + shared
+
+    assert rewrite(Block().eval(), torch.randn(2, 4, 5, 5))["batch_norm"] == 1
+
+
 def test_widening_keeps_the_rounding_of_a_timestep():
     module = Formula(lambda t, w: F.linear((t.to(w.dtype) * 1000).float().sin().to(w.dtype), w), (8, 8)).half()
     fast, reference = pair(module, backend="onnxruntime")
