@@ -1,17 +1,21 @@
-"""Trained models through `torch.compile(backend="stepfold")`, beside a plain export on ONNX Runtime."""
+"""Trained models through `torch.compile`, beside a plain export on ONNX Runtime."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import torch
 from torch import Tensor, nn
 
+from benchmarks import cache, machine
 from stepfold import dynamo
 from stepfold.accuracy import relative_error
+
+_WARM_UP = 5
+Inputs = Callable[[], tuple[Tensor, ...]]
 
 
 class First(nn.Module):
@@ -25,7 +29,7 @@ class First(nn.Module):
         return self.model(*inputs)[0]
 
 
-def race(rounds: int = 11) -> None:
+def models() -> dict[str, tuple[Callable[[], nn.Module], Inputs]]:
     from diffusers import UNet2DModel
     from transformers import AutoModel
 
@@ -33,43 +37,63 @@ def race(rounds: int = 11) -> None:
         return (torch.randn(1, 3, 224, 224),)
 
     load = AutoModel.from_pretrained
-    for name, model, inputs in (
-        ("ResNet-50", load("microsoft/resnet-50"), picture),
-        ("BERT", load("google-bert/bert-base-uncased"), lambda: (torch.randint(1000, 9000, (1, 128)),)),
-        ("ViT", load("google/vit-base-patch16-224"), picture),
-        ("Whisper encoder", load("openai/whisper-tiny").encoder, lambda: (torch.randn(1, 80, 3000),)),
-        (
-            "DDPM",
-            UNet2DModel.from_pretrained("google/ddpm-cifar10-32"),
+    return {
+        "ResNet-50": (lambda: load("microsoft/resnet-50"), picture),
+        "BERT": (lambda: load("google-bert/bert-base-uncased"), lambda: (torch.randint(1000, 9000, (1, 128)),)),
+        "ViT": (lambda: load("google/vit-base-patch16-224"), picture),
+        "Whisper encoder": (lambda: load("openai/whisper-tiny").encoder, lambda: (torch.randn(1, 80, 3000),)),
+        "DDPM": (
+            lambda: UNet2DModel.from_pretrained("google/ddpm-cifar10-32"),
             lambda: (torch.randn(1, 3, 32, 32), torch.randint(999, (1,))),
         ),
-    ):
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{name}: {_race(First(model).eval(), inputs, Path(folder), rounds)}", flush=True)
+    }
 
 
-def _race(model: nn.Module, inputs: Callable[[], tuple[Tensor, ...]], folder: Path, rounds: int) -> str:
+def race(rounds: int = 21) -> None:
+    for name, (load, inputs) in models().items():
+        print(name, *race_one(name, First(load()).eval(), inputs, rounds), sep="\n  ", flush=True)
+
+
+def race_one(name: str, model: nn.Module, inputs: Inputs, rounds: int) -> list[str]:
+    """Each round gives every contender the same new input. A ratio is the median of the rounds' own ratios."""
+    torch._dynamo.reset()
+    contenders = {"plain export": _plain(name, model, inputs)}
+    contenders |= {key: torch.compile(model, backend=key, options={"strict": True}) for key in ("onnxrt", "stepfold")}
+    times: dict[str, list[float]] = {key: [] for key in contenders}
+    results = {}
+    for _ in range(_WARM_UP + rounds):
+        given = inputs()
+        for key, contender in contenders.items():
+            time.sleep(0.02)  # The last contender's threads stop spinning.
+            start = time.perf_counter()
+            results[key] = contender(*given)
+            times[key].append(time.perf_counter() - start)
+    expected, plain = model(*given), times["plain export"][_WARM_UP:]
+    engines = ["onnxruntime", *(stage.backend for stage in dynamo.report().stages[-2:])]
+    lines = []
+    for (key, taken), engine in zip(times.items(), engines, strict=True):
+        ratio = statistics.median(a / b for a, b in zip(taken[_WARM_UP:], plain, strict=True))
+        lines.append(
+            f"{key} on {engine}: {statistics.median(taken[_WARM_UP:]) * 1e3:.1f} ms, {ratio:.3f} of the plain export's "
+            f"time, error {relative_error(results[key], expected):.0e}"
+        )
+    return lines
+
+
+def _plain(name: str, model: nn.Module, inputs: Inputs) -> Callable[..., Tensor]:
     import onnxruntime
 
-    torch.onnx.export(model, inputs(), folder / "plain.onnx", verbose=False)
+    def export(draft: Path) -> None:
+        torch.onnx.export(model, inputs(), draft / "plain.onnx", verbose=False)
+
+    key = cache.digest((name, machine.versions("torch", "diffusers", "transformers", "onnxscript")))
+    cache.write_once(folder := platformdirs.user_cache_path("stepfold-benchmarks") / f"plain-{key}", export)
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(folder / "plain.onnx", options)
+    names = [item.name for item in session.get_inputs()]
 
-    def plain(*tensors: Tensor) -> Any:
-        return session.run(None, {item.name: x.numpy() for item, x in zip(session.get_inputs(), tensors, strict=True)})
+    def plain(*tensors: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {key: x.numpy() for key, x in zip(names, tensors, strict=True)})[0])
 
-    torch._dynamo.reset()
-    fast = torch.compile(model, backend="stepfold", options={"cache_dir": folder, "strict": True})
-    times: dict[Any, list[float]] = {plain: [], fast: []}
-    for _ in range(4 + rounds):
-        given = inputs()
-        for contender, taken in times.items():
-            time.sleep(0.05)
-            start = time.perf_counter()
-            result = contender(*given)
-            taken.append(time.perf_counter() - start)
-    theirs, ours = (statistics.median(taken[4:]) * 1e3 for taken in times.values())
-    stage = dynamo.report().stages[-1]
-    error = relative_error(result, model(*given))
-    return f"plain export {theirs:.1f} ms, stepfold {ours:.1f} ms on {stage.backend}, error {error:.0e}"
+    return plain

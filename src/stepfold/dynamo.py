@@ -50,7 +50,7 @@ def _compile(module: GraphModule, inputs: Sequence[Any], given: dict[str, Any]) 
     if "provider" in given:
         given["providers"] = given.pop("provider")
     defaults: dict[str, Any] = {"providers": os.environ.get("ONNXRT_PROVIDER", ""), "progress": False}
-    options = replace(api.make_options(**defaults | given), first_choice="onnxruntime", partition=True)
+    options = replace(api.make_options(**defaults | given), first_choice="onnxruntime", rival="torch", partition=True)
     if options.backend != "auto":
         device = next((item.device for item in inputs if isinstance(item, Tensor) and not item.is_cpu), "cpu")
         backends.get(options.backend).probe(torch.device(device), options.runtime)

@@ -56,6 +56,7 @@ class Options:
     progress: bool = True
     by_stage: Mapping[str, str] = field(default_factory=dict)  # backends for particular stages and all inside them
     first_choice: str = "torch"  # what `auto` starts on
+    rival: str | None = None  # what `auto` races it against at once, on parts of fixed size that take some time
     partition: bool = False  # leave to torch the operations that the backend lacks, rather than the whole stage
 
     @property

@@ -24,6 +24,8 @@ _OWN_KERNELS = 3
 _HOPED_GAIN = 0.4
 # A challenger must win by more than timing noise.
 _MARGIN = 0.92
+# A part that takes less than this many seconds meets its rival only as it would any other backend.
+_WORTH_A_RIVAL = 2e-3
 
 
 def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
@@ -31,7 +33,11 @@ def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
     plan = route.plan
     if plan.options.backend != "auto":
         return
+    rival = plan.options.rival
     for part, choice in plan.choices.items():
+        unraced = rival != choice.backend and rival not in choice.trials
+        if rival and unraced and not (part.random or part.dynamic) and _WORTH_A_RIVAL < choice.fastest < math.inf:
+            yield part, rival
         if part.random or choice.runs < 2 or choice.fastest == math.inf:
             continue
         runs = foresight * choice.runs
