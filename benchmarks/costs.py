@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import multiprocessing
 import statistics
 import tempfile
@@ -137,7 +138,7 @@ def tiles() -> None:
 
 
 def load() -> None:
-    """A call through `stepfold.load`, less a run on ONNX Runtime with everything bound in advance."""
+    """A call through `stepfold.load`, less a run on ONNX Runtime with everything bound in advance: the median pair."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
@@ -149,8 +150,8 @@ def load() -> None:
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     for title, path, inputs, rounds in (
         ("One small layer", stepfold.export(small, folder.name)[0], {"input": x}, 5000),
-        ("MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), text, 1000),
-        ("Piper", hf_hub_download("rhasspy/piper-voices", voice), speech, 300),
+        ("MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), text, 1500),
+        ("Piper", hf_hub_download("rhasspy/piper-voices", voice), speech, 600),
     ):
         module = stepfold.load(path)
         session: onnxruntime.InferenceSession = module._runner._session  # The same session, so only our part differs.
@@ -158,12 +159,17 @@ def load() -> None:
         for key, tensor in inputs.items():
             binding.bind_cpu_input(key, tensor.numpy())
         binding.bind_output(module.outputs[0].name)
-        pairs = [
-            (seconds(partial(module, **inputs)), seconds(partial(session.run_with_iobinding, binding)))
-            for _ in range(rounds)
-        ]
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        print(f"{title}: {theirs * 1e6:.0f} us prebound, {(ours - theirs) * 1e6:+.0f} us through load")
+        # Equal values, so that the work is equal, but at other addresses from call to call.
+        copies = itertools.cycle([{key: tensor.clone() for key, tensor in inputs.items()} for _ in range(7)])
+        pairs = []
+        for i in range(rounds):
+            order = -1 if i % 2 else 1
+            calls = partial(module, **next(copies)), partial(session.run_with_iobinding, binding)
+            pairs.append([seconds(call) * 1e6 for call in calls[::order]][::order])
+        gaps = sorted(ours - theirs for ours, theirs in pairs)
+        low, middle, high = (gaps[rounds // 2 + side * math.isqrt(rounds)] for side in (-1, 0, 1))
+        prebound = statistics.median(theirs for _, theirs in pairs)
+        print(f"{title}: {prebound:.0f} us prebound, {middle:+.0f} us through load (95%: {low:+.0f} to {high:+.0f})")
 
 
 MEASUREMENTS = {f.__name__: f for f in (overhead, start, changes, growth, tiles, load)} | {"compiled": compiled.race}

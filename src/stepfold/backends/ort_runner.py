@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.onnx_file import DTYPES, TYPE_NUMBERS
-from stepfold.backends.ort_providers import TENSORRT, TensorrtCaches, candidates, open_session
-from stepfold.backends.ports import Port
+from stepfold.backends.ort_providers import CPU, TENSORRT, TensorrtCaches, candidates, open_session
+from stepfold.backends.ort_shortcut import make_shortcut
+from stepfold.backends.ports import Port, Shortcut
 from stepfold.errors import UsageError, require
 from stepfold.options import Runtime
 from stepfold.tensors import address
@@ -126,6 +127,11 @@ class ArrayRunner(OrtRunner):
             return super().__call__(feeds)
         arrays = {name: tensor.numpy(force=True) for name, tensor in feeds.items()}
         return [*map(torch.from_numpy, self._session.run(None, arrays))]
+
+    def shortcut(self, feeds: Mapping[str, Tensor], results: Sequence[Tensor]) -> Shortcut | None:
+        # Another provider would copy each input as it is bound.
+        on_cpu = self._device.type == "cpu" and self.provider == CPU
+        return make_shortcut(self._session, feeds, results) if on_cpu else None
 
     @cached_property
     def _by_array(self) -> bool:

@@ -1,11 +1,14 @@
 """The inputs and outputs of a model file, and what runs one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+# Runs a file on values in a fixed order. It returns None unless they are tensors just like those that it was made for.
+Shortcut = Callable[[Sequence[Any]], list[Tensor] | None]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Port:
 
 
 class Runner(Protocol):
+    """It may also have a method `shortcut(feeds, results)`, which returns a `Shortcut` or None."""
+
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     provider: str

@@ -1,14 +1,16 @@
 """An ONNX file or a TensorRT plan, as a module on torch tensors."""
 
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from stepfold import backends
-from stepfold.backends.ports import Runner
+from stepfold.backends.ports import Runner, Shortcut
 from stepfold.errors import StepfoldError, UsageError, summarise
 from stepfold.expr import holds, names
 from stepfold.files.fitting import check_shapes, fit
@@ -44,6 +46,13 @@ def open_runner(path: Path, device: torch.device, backend: str, runtime: Runtime
         raise UsageError(f"cannot load {path}: {cause} ({summarise(error)})") from error
 
 
+def _describe(given: Mapping[str, Any]) -> Any:
+    try:
+        return tuple([(name, x.shape, x.dtype, x.device, x.requires_grad) for name, x in given.items()])
+    except AttributeError:  # a number, an array or None
+        return None
+
+
 class FileModule(nn.Module):
     """Inputs go by position or by name. One output is a tensor, and several are a tuple.
 
@@ -66,6 +75,8 @@ class FileModule(nn.Module):
         self._runner, self._ports = runner, {port.name: port for port in runner.inputs}
         self._defaults = {renamed.get(name, name): value for name, value in defaults.items()}
         self._ready: set[Any] = set()  # calls that the runner can take just as they are
+        self._recent: deque[Any] = deque([None] * 3, maxlen=3)
+        self._repeat: tuple[tuple[str, ...], Shortcut] | None = None  # for the latest call to come twice running
         for name in {*renamed.values(), *self._defaults} - self._ports.keys():
             raise self.refusal(f"`names` or `defaults` mentions `{name}`, which is not an input")
         self.eval()
@@ -79,9 +90,27 @@ class FileModule(nn.Module):
     def refusal(self, problem: str) -> UsageError:
         return UsageError(f"{self.path.name}: {problem}. Its inputs are {'; '.join(map(str, self.inputs)) or 'none'}")
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Go round `nn.Module`'s own call where it would do nothing: on cold caches it takes tens of microseconds."""
+        state = self.__dict__
+        if (
+            (repeat := state["_repeat"])
+            and repeat[0] == tuple(kwargs)
+            and not (state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state)
+            and not (_global_forward_hooks or _global_forward_pre_hooks)
+            and (outputs := repeat[1]((*args, *kwargs.values())))
+        ):
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return super().__call__(*args, **kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._by_name(args, kwargs) if args or self.renamed or self.ignored else kwargs
-        outputs = self.run(given)
+        key = _describe(given)
+        outputs = self._run(given, key)
+        (recent := self._recent).append((key, tuple(kwargs), torch.is_inference_mode_enabled()))
+        if recent[0] != recent[1] == recent[2] and key in self._ready and len(given) == len(args) + len(kwargs):
+            shortcut = self._runner.shortcut(given, outputs) if hasattr(self._runner, "shortcut") else None
+            self._repeat = (tuple(kwargs), shortcut) if shortcut else None
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -97,10 +126,9 @@ class FileModule(nn.Module):
 
     def run(self, given: Mapping[str, Any]) -> list[Tensor]:
         """Run on values named as the file's inputs are."""
-        try:
-            key = tuple([(name, x.shape, x.dtype, x.device, x.requires_grad) for name, x in given.items()])
-        except AttributeError:  # a number, an array or None
-            key = None
+        return self._run(given, _describe(given))
+
+    def _run(self, given: Mapping[str, Any], key: Any) -> list[Tensor]:
         try:
             if key in self._ready:
                 return self._runner(given)
@@ -113,7 +141,7 @@ class FileModule(nn.Module):
             raise
         except Exception as error:  # The runtimes' exceptions share no base class.
             raise self.refusal(f"it failed on these inputs ({summarise(error)})") from error
-        if key and not self.entry and len(self._ready) < _MAX_SHAPES:
+        if key and not (self.entry and self.entry.numbers) and len(self._ready) < _MAX_SHAPES:
             fitted = tuple((name, x.shape, x.dtype, x.device, False) for name, x in feeds.items())
             self._ready |= {key} if set(fitted) == set(key) else set()
         return outputs
