@@ -46,6 +46,9 @@ class CUDAGraph(TorchDispatchMode):
         self.operations.append((function, args, kwargs or {}, function(*args, **kwargs or {})))
         return self.operations[-1][-1]
 
+    def pool(self):
+        return 0, 1
+
     def replay(self):
         for function, args, kwargs, outputs in self.operations:
             if not function.is_view:
@@ -62,7 +65,8 @@ def install(monkeypatch):
         "stream": lambda stream: contextlib.nullcontext(),
         "CUDAGraph": CUDAGraph,
         "graph": lambda graph, pool, stream, capture_error_mode: graph,
-        "MemPool": lambda: type("Pool", (), {"id": (0, 1)}),
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": lambda mode: None,
         "get_device_name": lambda device: "stand-in",
         "get_device_capability": lambda device: (9, 0),
     }

@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -99,5 +100,24 @@ def test_restore_frees_the_graphs_memory():
     stepfold.accelerate(model, strict=True, progress=False)(x)
     assert only(model).provider == "CUDA graph"
     stepfold.restore(model)
+    gc.collect()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() < before + x.nbytes
+
+
+def test_single_precision_convolutions_pass_under_tf32_and_follow_its_switch():
+    layers = [layer for _ in range(6) for layer in (nn.Conv2d(64, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.SiLU())]
+    fast, reference = pair(nn.Sequential(*layers).cuda(), backend="torch")
+    for allowed, limit in ((True, 3e-3), (False, 2e-5)):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            for x in noise(2, 2, 64, 32, 32):
+                agree(fast, reference, lambda model, x=x: model(x), limit)
+
+
+def test_a_capture_takes_no_second_copy_of_the_weights():
+    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16))).cuda().eval()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    stepfold.accelerate(model, strict=True, progress=False)(noise(2, 4096))
+    assert only(model).engine_calls == 1
+    assert torch.cuda.max_memory_allocated() < before + 8 * model[0].weight.nbytes

@@ -7,8 +7,8 @@ work never overlaps, and one scratch buffer and one graph pool serve them all.
 import contextlib
 import threading
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -35,14 +35,9 @@ class Lane:
         self.device = device
         self.stream = torch.cuda.Stream(device)
         self.lock = threading.RLock()
+        self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # They share one pool, which goes with the last.
         self._last: Any = None  # the stream that has the latest work on the shared memory
         self._scratch: Tensor | None = None
-
-    @cached_property
-    def pool(self) -> Any:
-        """Memory for CUDA graphs. Holding the pool keeps its id valid while no graph is using it."""
-        with torch.cuda.device(self.device):
-            return torch.cuda.MemPool()
 
     def follow(self) -> None:
         """Order the caller's stream after all earlier use of the shared memory. The lock must be held."""

@@ -4,6 +4,7 @@ import contextlib
 import platform
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -31,7 +32,11 @@ def describe(device: torch.device) -> str:
 def available(device: torch.device) -> int:
     """Return the bytes that this process can still take, under the limits of its container and its address space."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
     room = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         process = psutil.Process()
@@ -44,6 +49,14 @@ def available(device: torch.device) -> int:
                 usage = dict(line.split() for line in (root / usage_file).read_text().splitlines())
                 room.append(int((root / limit_file).read_text()) - int(usage[field]))
     return max(0, int(min(room)))
+
+
+def tf32() -> tuple[bool, bool]:
+    """Tell whether a GPU may round the fp32 operands of convolutions, and of products, to TF32."""
+    if torch.version.cuda is None:
+        return False, False
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def is_exhausted(error: BaseException) -> bool:

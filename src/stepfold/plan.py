@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stepfold import machine
-from stepfold.accuracy import limit_for
+from stepfold.accuracy import limit_of
 from stepfold.capture import Capture
 from stepfold.cost import work
 from stepfold.graph import is_tensor, spec, specialise
@@ -47,7 +47,7 @@ class Plan:
         graph = capture.graph()
         specs = [spec(node) for node in graph.nodes if is_tensor(node)]
         self.device = next((item.device for item in specs if item.device.type != "cpu"), torch.device("cpu"))
-        self.limit = limit_for({item.dtype for item in specs})
+        self.limit = limit_of(graph)
         self._room = (machine.available(self.device) + held) // 2
         self.memory, self.skip = options.memory, options.skip  # Either is tightened if an engine fails.
         weight_bytes = Part("whole", graph).weight_bytes

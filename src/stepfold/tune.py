@@ -69,7 +69,7 @@ class Tuner:
         if strikes >= _STRIKES and classes == state.walk.classes:
             return Decline(effect, fault=True, delegate=True)
         kinds = tuple((tensor.ndim, tensor.dtype, tensor.device) for tensor in call.tensors)
-        identity = (state.structure, call.skeleton, kinds, autocast_state())
+        identity = (state.structure, call.skeleton, kinds, autocast_state(), machine.tf32())
         family = _touch(self._families, identity, lambda: self._new_family(identity, call), MAX_FAMILIES)
         if family.is_loop or family.unfit:
             return Decline(family.unfit, fault=not family.is_loop, delegate=True, is_loop=family.is_loop)

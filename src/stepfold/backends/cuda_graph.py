@@ -1,10 +1,13 @@
 """Run an engine of torch operations as a CUDA graph: one for each set of shapes, all in their lane's pool."""
 
+import gc
 import threading
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,11 +16,14 @@ from torch.fx import Graph
 from stepfold.backends.base import Engine, Job
 from stepfold.gpu.choice import remembering
 from stepfold.graph import aten, has_effect, is_tensor, placeholders, source, spec
+from stepfold.lane import Lane
 from stepfold.tensors import storage_address
 
 MAX_GRAPHS = 8
 # A capture starts by waiting for the whole device, which would break another that is under way.
 _capturing = threading.Lock()
+# The allocator goes on referring to a graph whose capture failed.
+_abandoned: list[object] = []
 
 
 def on_gpu(engine: Engine, job: Job) -> Engine:
@@ -107,15 +113,46 @@ class _Graphed:
         lane = self._lane
         with _capturing, lane.turn(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(lane.stream):
             static = [tensor.to(lane.device, copy=True) for tensor in inputs]
-            self._engine(*static)  # Kernels are compiled and chosen, and workspaces allocated, on a first run.
-            graph = torch.cuda.CUDAGraph()
-            try:
-                with torch.cuda.graph(graph, lane.pool.id, lane.stream, capture_error_mode="thread_local"):
-                    outputs = self._engine(*static)
-            except RuntimeError:  # Some kernel waits for the host, so this engine runs without a graph.
-                self.provider = "CUDA"
-                return None
-        return _Recording(graph, static, outputs, [lambda: None] * len(inputs))
+            run = partial(self._engine, *static)
+            run()  # Kernels are compiled and chosen, and workspaces allocated, on a first run.
+            captured = None if _waits(run) else _capture(run, lane)
+        if captured is None:
+            self.provider = "CUDA"
+            return None
+        return _Recording(captured[0], static, captured[1], [lambda: None] * len(inputs))
+
+
+def _waits(run: Callable[[], object]) -> bool:
+    """Tell whether some kernel makes the host wait. A capture would fail, and torch does not clean up after that."""
+    mode, messages = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_, **__: messages.append((threading.get_ident(), str(message)))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any(thread == threading.get_ident() and "called a synchronizing" in text for thread, text in messages)
+
+
+def _capture(run: Callable[[], Sequence[Tensor]], lane: Lane) -> tuple["torch.cuda.CUDAGraph", Sequence[Tensor]] | None:
+    graph, sibling, collecting = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None), gc.isenabled()
+    gc.disable()  # Freeing another graph is not allowed during a capture.
+    try:
+        with torch.cuda.graph(graph, sibling and sibling.pool(), lane.stream, capture_error_mode="thread_local"):
+            outputs = run()
+    except RuntimeError:
+        _abandoned.append(graph)
+        lane.graphs.clear()
+        # The default generator refuses to draw until it has seen a capture end.
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), None, lane.stream, capture_error_mode="thread_local"):
+            torch.zeros(1, device=lane.device)
+        return None
+    finally:
+        if collecting:
+            gc.enable()
+    lane.graphs.add(graph)
+    return graph, outputs
 
 
 def _copy(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:

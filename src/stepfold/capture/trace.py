@@ -41,7 +41,7 @@ def _trace(
     walk = state.walk
     values = number_names(call.numbers, state.dials)
     inputs = {f"input_{i}": _example(tensor) for i, tensor in enumerate(call.tensors)}
-    weights = {f"weight_{i}": _example(tensor) for i, tensor in enumerate(walk.tensors)}
+    weights = {f"weight_{i}": _weight_example(tensor) for i, tensor in enumerate(walk.tensors)}
     examples = inputs | weights | {name: torch.tensor(float(v), dtype=torch.float64) for name, v in values.items()}
     guards: list[Expr] = []
 
@@ -84,3 +84,11 @@ def _example(tensor: Tensor) -> Tensor:
     """Return a dense tensor of the same kind. Export reads no values, so its pages stay unmapped."""
     with torch.inference_mode(False):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def _weight_example(tensor: Tensor) -> Tensor:
+    """On a GPU even an empty tensor takes memory, so the example borrows the weight's."""
+    if tensor.is_cpu or tensor.untyped_storage().nbytes() < tensor.nbytes:
+        return _example(tensor)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), 0, tensor.shape)
