@@ -13,6 +13,17 @@ def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="rewrite the table in docs/models.md")
 
 
+class RootIsNoPackage:
+    """The root's __init__.py is for ComfyUI. pytest would import it, and put the folder above on the path."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(RootIsNoPackage())
+
+
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     """Every test has an empty store, a seeded random stream, and gradients off."""

@@ -1,4 +1,4 @@
-"""What the bookkeeping of torch and the Hugging Face libraries means for a stage."""
+"""What the bookkeeping of torch, the Hugging Face libraries and ComfyUI means for a stage."""
 
 from typing import Any
 
@@ -18,6 +18,9 @@ INERT_ATTRIBUTES = frozenset(
         *("_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook", "_is_hf_initialized"),
         *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
         *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
+        # ComfyUI's accounts of what it has loaded.
+        *("current_weight_patches_uuid", "model_loaded_weight_memory", "model_offload_buffer_memory"),
+        *("lowvram_patch_counter", "comfy_patched_weights"),
     }
 )
 

@@ -1,0 +1,26 @@
+"""Change an attribute for the length of a call. ComfyUI's clones share their modules, so nothing may stay on one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+ABSENT = object()
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, name: str, value: Any) -> Iterator[Any]:
+    """Set one of the owner's own attributes, or remove it if `value` is ABSENT. Yields what was there."""
+    state = vars(owner)
+    previous = state.get(name, ABSENT)
+    _put(state, name, value)
+    try:
+        yield previous
+    finally:
+        _put(state, name, previous)
+
+
+def _put(state: dict[str, Any], name: str, value: Any) -> None:
+    if value is ABSENT:
+        state.pop(name, None)
+    else:
+        state[name] = value

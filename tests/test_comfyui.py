@@ -1,0 +1,322 @@
+"""The nodes, on a stand-in for ComfyUI."""
+
+import gc
+import importlib
+import importlib.util
+import itertools
+import json
+import sys
+import tomllib
+import weakref
+
+import fake_comfyui as comfy
+import pytest
+import torch
+from helpers import ROOT, error, python
+
+from stepfold import FallbackWarning, StepfoldError
+
+STEPS = 4
+SETTINGS = {"backend": "torch", "memory": "default", "cuda_graphs": True}
+
+
+@pytest.fixture
+def nodes(monkeypatch, tmp_path):
+    comfy.install(monkeypatch, tmp_path)
+    return importlib.import_module("stepfold.adapters.comfyui.nodes")
+
+
+@pytest.fixture
+def model():
+    return comfy.ModelPatcher(comfy.BaseModel())
+
+
+@pytest.fixture
+def fast(nodes, model):
+    return nodes.AccelerateModel().run(model, **SETTINGS)[0]
+
+
+def request(patcher, seed=0, steps=STEPS, rows=6, **more):
+    generator = torch.Generator().manual_seed(seed)
+    x, prompt = (torch.randn(2, n, comfy.WIDTH, generator=generator).to(patcher.load_device) for n in (rows, 5))
+    with torch.inference_mode():
+        return comfy.sample(patcher, x, prompt, steps, **more)
+
+
+def rows(nodes, **branches):
+    return {row["name"]: row for row in nodes.Report().run(None, **branches)["ui"]["stepfold"]}
+
+
+def calls(nodes, branch, name="diffusion_model"):
+    row = rows(nodes, model=branch).get(name, {})
+    return row.get("engine_calls", 0), row.get("eager_calls", 0)
+
+
+def agree(nodes, branch, plain, on_engines=STEPS, name="diffusion_model", **settings):
+    before = calls(nodes, branch, name)[0]
+    actual = request(branch, **settings)
+    assert error(actual, request(plain, **settings)) < 1e-5
+    assert calls(nodes, branch, name)[0] - before == on_engines
+    return actual
+
+
+def patched(patcher, patch):
+    return patcher.with_options(patches={"middle": [patch]})
+
+
+def test_one_engine_serves_every_request_and_the_other_branch_is_untouched(nodes, model, fast):
+    attributes = [set(vars(layer)) for layer in model.model.modules()]
+    for seed, steps in enumerate((4, 5, 3)):
+        agree(nodes, fast.clone(), model, steps, seed=seed, steps=steps)
+    row = rows(nodes, model=fast)["diffusion_model"]
+    assert (row["engine_calls"], row["eager_calls"], row["builds"]) == (12, 0, 1) and row["work_saved"] > 0
+    assert row["passes"]["attention_axes"]  # It was traced on torch's attention.
+    assert [set(vars(layer)) for layer in model.model.modules()] == attributes
+    assert "12 calls on engines" in nodes.Report().run(None, model=fast)["result"][0]
+    assert "not accelerated" in nodes.Report().run(None, model=model)["result"][0]
+
+
+def test_loras_before_and_after(nodes, model, fast):
+    a, b = ("query", torch.randn(8, 8)), ("value", torch.randn(8, 8))
+    first = agree(nodes, fast.with_lora(*a), model.with_lora(*a))
+    second = agree(nodes, nodes.AccelerateModel().run(model.with_lora(*b), **SETTINGS)[0], model.with_lora(*b))
+    assert error(agree(nodes, fast.with_lora(*a), model.with_lora(*a)), first) < 1e-5
+    assert min(error(second, first), error(agree(nodes, fast, model), first)) > 1e-3
+
+
+def test_controlnet(nodes, model, fast):
+    plain = comfy.ControlNet()
+    accelerated = nodes.AccelerateControlNet().run(plain, **SETTINGS)[0].copy()
+    assert error(request(fast, control_net=accelerated), request(model, control_net=plain)) < 1e-5
+    assert calls(nodes, fast) == calls(nodes, accelerated, "controlnet") == (STEPS, 0)
+    with pytest.raises(StepfoldError, match="without this node"):
+        nodes.AccelerateControlNet().run(object(), **SETTINGS)
+
+
+def scaling(factor):
+    table = {8: (factor,)}
+    return lambda h, options: h * table[h.shape[-1]][0]
+
+
+def test_patches_are_told_apart_by_their_settings_and_places(nodes, model, fast):
+    for factor in (2.0, 2.0001):  # The check alone would pass the first graph for the second.
+        agree(nodes, patched(fast, scaling(factor)), patched(model, scaling(factor)), STEPS - 1)
+    agree(nodes, patched(fast, scaling(2.0)), patched(model, scaling(2.0)))
+    for place in (0, 1):
+        options = {"patches_replace": {("middle", place): scaling(3.0)}}
+        agree(nodes, fast.with_options(**options), model.with_options(**options), STEPS - 1)
+
+
+def test_a_patch_reads_sigmas_and_its_own_tensors(nodes, model, fast):
+    held = [torch.randn(8)]
+
+    def patch(h, options):
+        return h * options["sigmas"][:, None, None] + held[0] * options["strength"]
+
+    for strength, on_engines in [(1.0, STEPS - 1), (2.0, STEPS)]:
+        agree(nodes, *(patched(item, patch).with_options(strength=strength) for item in (fast, model)), on_engines)
+        held[0].add_(1)
+
+
+def counting():
+    seen = []
+    return lambda h, options: seen.append(1) or h * len(seen)
+
+
+def rebinding():
+    step = 0
+
+    def patch(h, options):
+        nonlocal step
+        step += 1
+        return h * (step > 2)
+
+    return patch
+
+
+def iterating():
+    steps = itertools.count()
+    return lambda h, options: h * (next(steps) > 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (counting, "keeps state"),
+        (rebinding, "keeps state"),
+        (iterating, "cannot be watched"),
+        (lambda: lambda h, options: h if options["sigmas"][0].item() < 0.5 else -h, "depends on the values"),
+        (lambda: lambda h, options: h * len(options["sample_sigmas"]), "sample_sigmas"),
+        (lambda: lambda h, options: h * (1 + isinstance(options["uuids"], list)), "uuids"),
+    ],
+)
+def test_a_patch_that_no_graph_can_hold_runs_between_the_layers_engines(nodes, model, fast, make, reason):
+    with pytest.warns(FallbackWarning, match=reason):
+        actual = request(patched(fast, make()), steps=6)
+    assert error(actual, request(patched(model, make()), steps=6)) < 1e-5
+    assert calls(nodes, fast) == (0, 6) and calls(nodes, fast, "diffusion_model layers")[0] >= 3
+    assert not any("forward" in vars(layer) for layer in model.model.modules())
+
+
+def test_wrappers_run_at_every_step_and_see_what_the_network_wrote(nodes, model, fast):
+    seen = []
+
+    def wrapper(executor, *args):
+        value = executor(*args)
+        seen.append((len(args[-1]["uuids"]), args[-1]["original_shape"]))
+        return value / 2
+
+    for patcher in (fast, model):
+        patcher.add_wrapper_with_key("diffusion_model", "halve", wrapper)
+    agree(nodes, fast, model)
+    assert seen == [(1, [2, 6, 8])] * 2 * STEPS
+
+
+def test_an_object_patch_is_told_apart_by_its_settings(nodes, model, fast):
+    layer = model.model.diffusion_model.query
+    for factor in (2.0, 2.0001):
+        scale = scaling(factor)
+        layer.forward = fast.object_patches["diffusion_model.query.forward"] = lambda x, f=scale: f(x, None)
+        agree(nodes, fast, model, STEPS - 1)
+    assert rows(nodes, model=fast)["diffusion_model"]["builds"] == 2
+
+
+def test_anima(nodes):
+    model = comfy.ModelPatcher(comfy.BaseModel(anima=True))
+    fast = nodes.AccelerateModel().run(model, **SETTINGS)[0]
+    for seed in range(2):
+        agree(nodes, fast, model, seed=seed)
+    assert calls(nodes, fast, "text_adapter") == (2, 0) and "extra_conds" not in vars(model.model)
+
+
+def test_unloading_through_any_clone_frees_the_engines(nodes, model, fast):
+    with_lora = fast.with_lora("query", torch.randn(8, 8))
+    request(with_lora)
+    merged = weakref.ref(model.model.diffusion_model.query.weight)
+    assert rows(nodes, model=fast)["diffusion_model"]["extra_bytes"] > 0
+    model.unload()
+    assert merged() is None and rows(nodes, model=fast)["diffusion_model"]["extra_bytes"] == 0
+    agree(nodes, fast, model)
+    model.partially_unload()
+    agree(nodes, fast, model, 0)
+    row = rows(nodes, model=fast)["diffusion_model"]
+    assert row["extra_bytes"] == 0 and "only part" in row["reason"]
+    model.unload()
+    agree(nodes, fast, model)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_unloading_gives_the_gpus_memory_back(nodes, model):
+    model.load_device = torch.device("cuda")
+    fast = nodes.AccelerateModel().run(model, **SETTINGS)[0].with_lora("query", torch.zeros(8, 8))
+    reserved = []
+    for _ in range(3):
+        agree(nodes, fast, model.with_lora("query", torch.zeros(8, 8)), rows=4096)
+        request(fast, rows=4096)
+        loaded = torch.cuda.memory_reserved()
+        model.unload()
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+        assert loaded - reserved[-1] > 2**29  # The wide layer's result alone takes that.
+    assert reserved[-1] - reserved[0] < 2**28, reserved
+
+
+def test_the_engines_go_with_the_nodes_output(nodes, model):
+    fast = nodes.AccelerateModel().run(model, **SETTINGS)[0]
+    request(fast)
+    accelerator = weakref.ref(fast.get_attachment("stepfold"))
+    del fast
+    gc.collect()
+    assert accelerator() is None
+
+
+def test_streamed_weights_are_loaded_again_or_left_alone(nodes, model):
+    streamed = comfy.ModelPatcher(comfy.BaseModel())
+    streamed.dynamic = True
+    fast = nodes.AccelerateModel().run(streamed, **SETTINGS)[0]
+    agree(nodes, fast, streamed, 0)
+    assert "--disable-dynamic-vram" in rows(nodes, model=fast)["diffusion_model"]["reason"]
+    streamed.cached_patcher_init = model.clone
+    agree(nodes, nodes.AccelerateModel().run(streamed, **SETTINGS)[0], model)
+
+
+def test_vae(nodes):
+    vae, pixels = comfy.VAE(), torch.randn(1, 3, 8, 8)
+    fast = nodes.AccelerateVAE().run(vae, **SETTINGS)[0]
+    assert (
+        isinstance(fast, comfy.VAE) and error(fast.decode(fast.encode(pixels)), vae.decode(vae.encode(pixels))) < 1e-5
+    )
+    assert calls(nodes, fast, "vae_encode") == calls(nodes, fast, "vae_decode") == (1, 0)
+
+
+def test_a_file_answers_only_what_it_was_exported_for(nodes, model, tmp_path):
+    latent = {"samples": torch.zeros(2, 6, 8)}
+    (tmp_path / "output/stepfold/狐_00001").mkdir(parents=True)
+    nodes.ExportModel().run(model, torch.randn(2, 5, 8), latent, "onnx", "狐")
+    (name,) = nodes.LoadModel.INPUT_TYPES()["required"]["file"][0]
+    assert name == "狐_00002/diffusion_model.onnx"
+    loaded = nodes.LoadModel().run(model, name)[0]
+    agree(nodes, loaded, model, name="diffusion_model file", rows=9)
+
+    faint, control = ("query", torch.full((8, 8), 1e-6)), {"control_net": comfy.ControlNet()}
+    for change, settings, reason in [
+        (lambda patcher: patcher.with_lora(*faint), {}, "other weights"),
+        (lambda patcher: patched(patcher, scaling(1.00001)), {}, "other model patches"),
+        (lambda patcher: patcher, control, "control.middle.0"),
+    ]:
+        agree(nodes, change(loaded), change(model), 0, "diffusion_model file", **settings)
+        assert reason in rows(nodes, model=loaded)["diffusion_model file"]["reason"]
+    assert calls(nodes, loaded) == (3 * STEPS - 1, 1)
+
+    # Without its manifest it is any other tool's file.
+    (tmp_path / "output/stepfold" / name).rename(tmp_path / "output/stepfold/other.onnx")
+    agree(nodes, nodes.LoadModel().run(model, "other.onnx")[0], model, name="diffusion_model file")
+    with pytest.raises(StepfoldError, match="export it, or choose another"):
+        nodes.LoadModel().run(model, name)
+    (tmp_path / "output/stepfold/cut.onnx").write_bytes(b"\x08")
+    with pytest.raises(StepfoldError, match="truncated"):
+        request(nodes.LoadModel().run(model, "cut.onnx")[0])
+
+
+def test_an_exported_vae(nodes):
+    vae, latent = comfy.VAE(), torch.randn(2, 4, 6, 10)
+    nodes.ExportVAE().run(vae, {"samples": torch.zeros(1, 4, 8, 8)}, "onnx", "vae")
+    assert nodes.LoadModel.INPUT_TYPES()["required"]["file"] == ([],)
+    loaded = nodes.LoadVAE().run(vae, *nodes.LoadVAE.INPUT_TYPES()["required"]["file"][0])[0]
+    assert error(loaded.decode(latent), vae.decode(latent)) < 1e-5
+    assert calls(nodes, loaded, "vae_decode file") == (1, 0)
+
+
+def test_a_failed_export_says_why_and_leaves_nothing(nodes, model, tmp_path):
+    arguments = torch.randn(2, 5, 8), {"samples": torch.zeros(2, 6, 8)}, "onnx"
+    with pytest.raises(StepfoldError, match="cannot name a folder"):
+        nodes.ExportModel().run(model, *arguments, "../up")
+    model.hook_patches["hook"] = {}
+    with pytest.raises(StepfoldError, match="hook LoRAs"):
+        nodes.ExportModel().run(model, *arguments, "model")
+    assert not list(tmp_path.glob("output/*/*"))
+
+
+def test_the_repository_is_a_custom_node(nodes, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    spec = importlib.util.spec_from_file_location("custom_nodes/stepfold", ROOT / "__init__.py")
+    spec.loader.exec_module(package := importlib.util.module_from_spec(spec))
+    assert package.NODE_CLASS_MAPPINGS.keys() == package.NODE_DISPLAY_NAME_MAPPINGS.keys()
+
+    example = json.loads((ROOT / "example_workflows/stepfold.json").read_bytes())
+    used = [node for node in example["nodes"] if node["type"].startswith("Stepfold")]
+    assert len(used) == 3
+    for node in used:
+        required = package.NODE_CLASS_MAPPINGS[node["type"]].INPUT_TYPES()["required"]
+        assert len(required) == len(node["widgets_values"]) + sum(item["name"] in required for item in node["inputs"])
+    manual = (ROOT / "docs/comfyui.md").read_text("utf-8")
+    assert all(title.removesuffix(" (stepfold)") in manual for title in package.NODE_DISPLAY_NAME_MAPPINGS.values())
+
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    assert set((ROOT / "requirements.txt").read_text().splitlines()[1:]) <= set(wanted)
+
+
+def test_python_started_beside_a_clone_finds_the_package(tmp_path):
+    (tmp_path / "stepfold").symlink_to(ROOT)
+    assert python("import stepfold; print(stepfold.Report([]))", PYTHONPATH=str(tmp_path)).startswith("No accelerated")
