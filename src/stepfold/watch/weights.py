@@ -5,6 +5,7 @@ clears the mark and copies nothing. A cleared mark is only a suspicion, which a 
 also write to has no such protection, and is digested at every call.
 """
 
+import sys
 import threading
 from collections.abc import Hashable
 from functools import cache
@@ -73,7 +74,7 @@ def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
     if storage._cdata in polled:
         return polled[storage._cdata]
     # Handing memory to NumPy makes its storage fixed in size. The two owners are the tensor and `storage`.
-    exposed = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2
+    exposed = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2 + _has_own_base(tensor)
     if not exposed and not _mark(tensor) and _is_mapped_checkpoint(tensor):
         # Mapped memory cannot be marked, and nothing else refers to this piece, so it moves to the heap.
         with torch.inference_mode(tensor.is_inference()):
@@ -89,6 +90,14 @@ def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
     else:
         polled[storage._cdata] = value
     return value
+
+
+def _has_own_base(tensor: Tensor) -> bool:
+    """Tell whether a tensor is a view of one that nobody else holds, as the buffers of a loaded checkpoint are."""
+    if tensor._base is None or storage_address(tensor._base) != storage_address(tensor):
+        return False
+    fresh = torch.empty(1, device="cpu").view(1)
+    return fresh._base is not None and sys.getrefcount(tensor._base) == sys.getrefcount(fresh._base)
 
 
 def _mark(tensor: Tensor) -> bool:
