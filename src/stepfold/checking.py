@@ -79,6 +79,8 @@ class Checker:
             plan.memory = "low"
         elif any(self._tally.passes.get(name) for name in REASSOCIATING - plan.skip):
             plan.skip |= REASSOCIATING
+        elif plan.device.type == "cuda" and "triton" not in plan.skip and len(chosen) < len(plan.choices):
+            plan.skip |= {"triton"}
         elif chosen and self._options.backend == "auto":
             for choice in chosen:
                 choice.trials[choice.backend], choice.backend = summarise(error), "torch"

@@ -29,7 +29,7 @@ OPTIONAL = (
     "triton",
 )
 # These round more than the original does, so they are the first to go if an engine fails its check.
-REASSOCIATING = frozenset({"winograd", "strassen", "half_attention", "triton"})
+REASSOCIATING = frozenset({"winograd", "strassen", "half_attention"})
 
 
 @dataclass
