@@ -37,7 +37,7 @@ def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, scale: floa
     _, heads, _, width = query.shape
     # (batch, heads, tokens, width) -> (batch, tokens, heads * width). The runtime cancels the model's own transposes.
     joined = [item.transpose(1, 2).flatten(2) for item in (query, key, value)]
-    settings = {"num_heads": heads, "scale": scale}
+    settings: dict[str, Any] = {"num_heads": heads, "scale": scale}
     result = torch.onnx.ops.symbolic(
         "com.microsoft::MultiHeadAttention", joined, settings, dtype=query.dtype, shape=joined[0].shape, version=1
     )
