@@ -27,6 +27,7 @@ OPTIONAL = (
     "prune_keys",
     "epilogue",
     "triton",
+    "fuse_rows",
 )
 # These round more than the original does, so they are the first to go if an engine fails its check.
 REASSOCIATING = frozenset({"winograd", "strassen", "half_attention"})
