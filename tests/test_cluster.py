@@ -9,6 +9,7 @@ import socket
 import time
 from pathlib import Path
 
+import diffusers
 import psutil
 import pytest
 import requests
@@ -17,7 +18,7 @@ from helpers import ROOT
 from PIL import Image
 from pipelines import PIPELINES, prompt
 
-from stepfold import StepfoldError
+from stepfold import StepfoldError, api
 from stepfold.cli import cluster, main
 from stepfold.cli.batch import Task
 from stepfold.cli.connection import connect
@@ -35,6 +36,9 @@ def pipe():
 def folder(pipe, tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
     pipe.save_pretrained(path)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = diffusers.UNet2DModel(8, **blocks, layers_per_block=1, norm_num_groups=4, add_attention=False)
+    diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler()).save_pretrained(path / "plain")
     return path
 
 
@@ -137,11 +141,21 @@ class TestOnRay:
             serve.shutdown()
 
 
-def test_a_worker_with_a_store_of_its_own_builds_nothing(folder, tmp_path):
-    built = {}
+@pytest.mark.parametrize("floor", [10, 200])
+def test_a_worker_with_a_store_of_its_own_neither_builds_nor_searches(folder, tmp_path, monkeypatch, floor):
+    """Any lossy plan keeps to the first floor, and none to the second."""
+    monkeypatch.setattr("stepfold.lossy.planning._SAMPLES", 3)
+    monkeypatch.setattr("stepfold.lossy.planning._LEAST_SPEEDUP", 0 if floor == 10 else 99)
+    monkeypatch.setattr("stepfold.lossy.search._LEAST_SHARE", 0)
+    monkeypatch.setitem(api.warmup.__kwdefaults__, "methods", ["steps"])
+    built, search, pictures = {}, None, []
     for name in ("first", "second"):
-        words = f"generate {folder} --prompt cat --steps 2 --cache-dir {tmp_path / name}"
+        words = f"generate {folder}/plain --steps 6 --min-psnr {floor} --cache-dir {tmp_path / name}"
         arguments, worker = make_parser().parse_args(words.split()), cluster.Worker()
         worker.load(Recipe.parse(arguments), Speed.parse(arguments, "torch"))
-        _, report, built = worker.paint(Task("cat", 0), built, True)
-        assert {(stage.builds > 0, stage.eager_calls) for stage in report.stages} == {(name == "first", 0)}
+        result, report, built = worker.paint(Task(None, 50), built, search, True)
+        (stage,), search = report.stages, report.lossy
+        assert (stage.builds > 0, stage.eager_calls, bool(search.methods)) == (name == "first", 0, floor == 10)
+        pictures += result.pictures
+        monkeypatch.delattr("stepfold.lossy.search.Search.run", raising=False)
+    assert same(*pictures)

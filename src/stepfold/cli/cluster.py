@@ -16,7 +16,7 @@ from stepfold.cli.painter import Painter, Result
 from stepfold.cli.recipe import Recipe
 from stepfold.cli.speed import Speed
 from stepfold.errors import StepfoldError, UsageError, summarise
-from stepfold.reports import Report
+from stepfold.reports import LossyReport, Report
 from stepfold.store import Store
 
 # One worker makes this many pictures alone. The second shows which inputs and sizes change between requests.
@@ -37,11 +37,15 @@ class Worker:
         self._painter = Painter(recipe, speed)
         return f"{socket.gethostname()}, process {os.getpid()}"
 
-    def paint(self, task: Task, built: Entries, share: bool) -> tuple[Result, Report, Entries]:
+    def paint(
+        self, task: Task, built: Entries, search: LossyReport | None, share: bool
+    ) -> tuple[Result, Report, Entries]:
         """Take in what another worker has built, make a picture, and return what this one has used if asked to."""
         for key, (label, content) in built.items():
             if self._store.peek(key) != (label, content):
                 self._store.put(key, content, label)
+        if search and not search.methods:  # A search that finds no plan leaves nothing in the store.
+            self._painter.search = search
         result = self._painter.paint(task)
         keys = [entry.key for entry in self._store.entries() if entry.used >= self._since] if share else []
         return result, self._painter.report(), {key: found for key in keys if (found := self._store.peek(key))}
@@ -71,6 +75,7 @@ class Cluster:
         self._waiting: deque[Task] = deque()
         self._deaths: Counter[Task | None] = Counter()
         self._built: Entries = {}
+        self._search: LossyReport | None = None
         self._made = 0
 
     def paint(self, tasks: list[Task], keep: Callable[[Result], None]) -> str:
@@ -103,7 +108,8 @@ class Cluster:
             seat = max(self._idle, key=lambda seat: seat.pictures)  # so that the leader stays the same
             self._idle.remove(seat)
             seat.task = self._waiting.popleft()
-            self._running[seat.actor.paint.remote(seat.task, {} if seat.pictures else self._built, leading)] = seat
+            head_start = ({}, None) if seat.pictures else (self._built, self._search)
+            self._running[seat.actor.paint.remote(seat.task, *head_start, leading)] = seat
 
     def _collect(self, reference: Any) -> Result | None:
         seat, errors = self._running.pop(reference), self._ray.exceptions
@@ -121,7 +127,7 @@ class Cluster:
             say(f"a worker is ready on {seat.name}")
             return None
         result, seat.report, built = answer
-        self._built |= built
+        self._built, self._search = self._built | built, self._search or seat.report.lossy
         seat.task, seat.pictures, self._made = None, seat.pictures + 1, self._made + 1
         return result
 

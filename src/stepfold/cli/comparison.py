@@ -45,12 +45,11 @@ class Comparison:
 
 
 def psnr_of(actual: list[Image.Image], expected: list[Image.Image]) -> float:
-    """Measure pictures as `warmup` does."""
     import torch
 
     from stepfold.accuracy import numbers_in, psnr
 
-    return psnr(torch.cat(numbers_in(actual)), torch.cat(numbers_in(expected)))
+    return psnr(torch.cat(numbers_in(actual)), torch.cat(numbers_in(expected)), 255.0)
 
 
 def describe_psnr(psnr: float) -> str:

@@ -38,7 +38,7 @@ def measure(model: Model, recipe: Recipe, speed: Speed, runs: int) -> Row:
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # The row's note has them.
             with Stopwatch() as watch:
                 speed.accelerate(model)
-                speed.warm_up(model, [_prompt(recipe, number) for number in range(_WARMUP_PROMPTS)])
+                warmed = speed.warm_up(model, [_prompt(recipe, number) for number in range(_WARMUP_PROMPTS)])
             row.warmup_seconds = watch.seconds
             for seed in range(_FIRST_SEED, _FIRST_SEED + runs):
                 # Making pictures copies them off the device, which waits for its work.
@@ -50,7 +50,9 @@ def measure(model: Model, recipe: Recipe, speed: Speed, runs: int) -> Row:
                 row.seconds.append(accelerated.seconds)
                 row.psnr = min(row.psnr, psnr_of(actual, expected))
         row.report = api.report(model.pipe)
-        row.note = "; ".join(f"{s.name} ran the original code: {s.reason}" for s in row.report.stages if s.reason)
+        row.report.lossy = lossy = row.report.lossy or warmed.lossy
+        notes = [f"{stage.name} ran the original code: {stage.reason}" for stage in row.report.stages if stage.reason]
+        row.note = "; ".join(notes + ([f"the exact plan ran: {lossy.reason}"] if lossy and lossy.reason else []))
     except StepfoldError as error:
         row = Row(name, note=str(error))
     finally:

@@ -10,7 +10,7 @@ from stepfold.cli.batch import Task
 from stepfold.cli.model import Model
 from stepfold.cli.recipe import Recipe
 from stepfold.cli.speed import Speed
-from stepfold.reports import Report
+from stepfold.reports import LossyReport, Report
 from stepfold.stage import standing_aside
 
 
@@ -24,12 +24,12 @@ class Painter:
     def __init__(self, recipe: Recipe, speed: Speed) -> None:
         speed.probe(recipe.device)
         self._model, self._prompts, self._speed = Model(recipe), recipe.prompts, speed
-        self._search: Report | None = None
+        self.search: LossyReport | None = None  # its outcome, once there has been one
         speed.accelerate(self._model)
 
     def paint(self, task: Task) -> Result:
-        if self._speed.min_psnr is not None and self._search is None:
-            self._search = self._speed.warm_up(self._model, self._prompts)
+        if self._speed.min_psnr is not None and self.search is None:
+            self.search = self._speed.warm_up(self._model, self._prompts).lossy
         pictures, original = self._model.pictures(task.prompt, task.seed), None
         if task.compared:
             with standing_aside():
@@ -38,4 +38,4 @@ class Painter:
 
     def report(self) -> Report:
         report = api.report(self._model.pipe)
-        return replace(self._search, stages=report.stages) if self._search else report
+        return replace(report, lossy=report.lossy or self.search)

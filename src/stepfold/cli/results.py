@@ -37,7 +37,7 @@ class Row:
             "original_seconds": self.original_seconds,
             "warmup_seconds": self.warmup_seconds,
             "psnr": max(-999.0, min(self.psnr, 999.0)),  # JSON has no infinity.
-            "stages": self.report.to_dict()["stages"],
+            **{name: self.report.to_dict()[name] for name in ("stages", "lossy")},
         }
 
 
@@ -58,7 +58,7 @@ def to_plot(rows: list[Row], title: str) -> bytes:
     from matplotlib.figure import Figure
 
     ran = [row for row in rows if row.seconds]
-    names = ["original", *(row.backend + " (partly original code)" * bool(row.note) for row in ran)]
+    names = ["original", *(row.backend + " (fell back)" * bool(row.note) for row in ran)]
     samples = [[seconds for row in ran for seconds in row.original_seconds], *(row.seconds for row in ran)]
     figure = Figure((7, 1.4 + 0.4 * len(names)), dpi=150, layout="constrained")
     axes = figure.subplots()
