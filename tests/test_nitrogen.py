@@ -1,16 +1,21 @@
 """NitroGen's loops as one program: on a stand-in, and on upstream itself where NITROGEN_PATH names a checkout."""
 
+# ruff: noqa: B023 - `agree` calls each lambda at once
+
 import copy
 import inspect
 import os
 import pickle
 
+import fake_cuda
 import pytest
 import torch
-from fake_nitrogen import SIZE, WIDTH, NitroGen, inputs
+from fake_nitrogen import HORIZON, SIZE, WIDTH, Mixer, NitroGen, inputs
 from helpers import agree, error, only, pair, stages
+from test_gpu_logic import graphs  # noqa: F401
 
 import stepfold
+from stepfold import readback
 
 LOOP = "NitroGen.get_action"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -57,23 +62,23 @@ def test_one_program_serves_every_layout_game_and_embodiment(model):
     layouts = [{}, {"shown": 1}, {"shown": 0}, {"game": 2}, {"embodiment": 1}, {"game": 0, "shown": 1}]
     with torch.enable_grad():
         for seed, layout in enumerate(layouts):
-            agree(fast, reference, lambda m: frame(m, seed, **layout), 1e-5)  # noqa: B023
+            agree(fast, reference, lambda m: frame(m, seed, **layout), 1e-5)
     assert (only(fast).name, only(fast).engine_calls, only(fast).builds) == (LOOP, len(layouts), 1)
+
+
+def test_batches(model):
+    fast, reference = pair(model)
     for batch in (2, 3):
-        agree(fast, reference, lambda m: frame(m, 0, batch=batch, shown=1), 1e-5)  # noqa: B023
+        agree(fast, reference, lambda m: frame(m, 0, batch=batch, shown=1), 1e-5)
 
 
 def test_guidance_takes_any_scale_and_sees_shared_frames_once(model):
     fast, reference = pair(model)
     for seed, scale in enumerate((1.5, 3.0, 0.5)):
-        agree(fast, reference, lambda m: frame(m, seed, scale), 1e-5)  # noqa: B023
+        agree(fast, reference, lambda m: frame(m, seed, scale), 1e-5)
     assert (only(fast).name, only(fast).builds) == (f"{LOOP}_with_cfg", 1)
     graph = fast.get_action_with_cfg.tuner.latest.plan.step.graph
-    assert (
-        len(graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default))
-        + len(graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.padding))
-        == 1
-    )
+    assert sum("conv2d" in str(node.target) for node in graph.nodes) == 1
 
     def other_frames(m):
         torch.manual_seed(0)
@@ -87,7 +92,7 @@ def test_under_autocast(model, scale):
     fast, reference = pair(model)
     for seed in range(2):
         with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-            agree(fast, reference, lambda m: frame(m, seed, scale), 2e-2)  # noqa: B023
+            agree(fast, reference, lambda m: frame(m, seed, scale), 2e-2)
 
 
 def test_edits_to_weights_steps_and_code_take_effect(model, monkeypatch):
@@ -140,7 +145,7 @@ class OtherLayout(NitroGen):
 
 class OtherNoise(NitroGen):
     def noise(self, images):
-        return torch.rand_like(super().noise(images[:0]).new_empty(len(images), 18, 5))
+        return torch.rand(len(images), HORIZON, 5)
 
 
 class EarlierDraw(NitroGen):
@@ -158,18 +163,31 @@ class AsksTheHost(NitroGen):
         return super().see(data) * (2 if data["images"].mean() > 0 else 1)
 
 
+class Editing(Mixer):
+    def forward(self, x, source):
+        return super().forward(x.mul_(2), source)
+
+
+class EditsContext(NitroGen):
+    def __init__(self):
+        super().__init__()
+        self.vl_self_attention_model = Editing()
+
+
+@pytest.mark.filterwarnings("ignore:vl_self_attention_model runs the original")
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
         (OtherLayout, "has been replaced"),
-        (OtherNoise, "random numbers"),
+        (OtherNoise, "torch.randn"),
         (EarlierDraw, "random numbers"),
         (ReadsMore, "'game'"),
         (AsksTheHost, "control flow"),
+        (EditsContext, "edits an input"),
     ],
 )
 def test_a_subclass_that_the_program_cannot_follow_runs_by_submodule(kind, reason):
-    falls_back(*pair(kind()), reason)
+    falls_back(*pair(kind(), strict=kind is not EditsContext), reason)
 
 
 def test_an_edit_to_the_layout_that_the_first_call_would_not_show(monkeypatch):
@@ -183,14 +201,71 @@ def test_an_edit_to_the_layout_that_the_first_call_would_not_show(monkeypatch):
     falls_back(*pair(NitroGen()), "has changed")
 
 
-def test_a_sampler_that_adds_noise_at_each_step_keeps_its_stream():
-    class Stochastic(NitroGen):
-        def velocity(self, x, *args):
-            return super().velocity(x, *args) + torch.randn_like(x)
+class Steered(Mixer):
+    gain = 1.0
 
-    fast, reference = pair(Stochastic())
-    for seed in range(3):
-        agree(fast, reference, lambda m: frame(m, seed), 1e-5)  # noqa: B023
+    def forward(self, x, source):
+        return super().forward(x, source) * self.gain + torch.rand(WIDTH)
+
+
+class Steering(NitroGen):
+    """Its denoiser draws noise of its own, and is told of the last step by an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = Steered()
+        self.model.gain = 1.0
+
+    def velocity(self, x, step, *args):
+        self.model.gain = 0.5 if step == 2 else 1.0
+        value = super().velocity(x, step, *args)
+        self.model.gain = 1.0
+        return value
+
+
+def test_steps_that_draw_noise_or_differ_in_an_attribute_stay_one_program():
+    fast, reference = pair(Steering())
+    for seed in range(2):
+        agree(fast, reference, lambda m: frame(m, seed), 1e-5)
+
+
+def test_a_submodule_that_the_loop_repeats_is_traced_once(monkeypatch):
+    fast, traced, forward = pair(NitroGen())[0], [], Mixer.forward
+
+    def counted(self, x, source):
+        traced.extend([x.shape[1]] * torch.compiler.is_exporting())
+        return forward(self, x, source)
+
+    monkeypatch.setattr(Mixer, "forward", counted)
+    frame(fast, 0)
+    assert (sorted(traced), only(fast).name, only(fast).engine_calls) == ([10, HORIZON], LOOP, 1)
+
+
+def test_an_override_that_leaves_gradients_on_runs_by_submodule():
+    class Plain(NitroGen):
+        def get_action(self, data, old_layout=False):
+            return super().get_action(data)
+
+    with torch.enable_grad():
+        falls_back(*pair(Plain()), "gradients are on")
+
+
+def test_on_a_stand_in_gpu_a_frame_is_one_replay_and_no_value_is_read(model, graphs, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(readback, "is_remote", lambda tensor: True)
+    monkeypatch.setattr("stepfold.kernels.supported", lambda: False)  # The stand-in replays only torch's operations.
+    fast, reference = pair(model, backend="torch")
+    agree(fast, reference, lambda m: frame(m, 0, 2.0), 1e-5)
+    replays, replay = [], fake_cuda.CUDAGraph.replay
+    monkeypatch.setattr(fake_cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    for name in ("stepfold.calls.digest", "stepfold.readback.digest", "stepfold.stage.all_finite", "torch.equal"):
+        monkeypatch.setattr(name, None)
+    for seed in range(4):
+        agree(fast, reference, lambda m: frame(m, seed, 1.0 + seed, shown=1 + seed % 2), 1e-5)
+    assert (len(replays), only(fast).provider, list(only(fast).parts)) == (4, "CUDA graph", ["step"])
+
+    invalid = inputs(0) | {"dropped_images": torch.tensor([[True, False]])}
+    plain = inputs(0, shown=1) | {"images": invalid["images"]}
+    assert fast.get_action_with_cfg(invalid, plain, cfg_scale=2.0)["action_tensor"].isnan().all()
 
 
 @pytest.mark.parametrize("options", [{"skip": "whole_loop"}, {"backend": {"vision_encoder": "torch"}}])

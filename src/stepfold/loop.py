@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stepfold import readback
 from stepfold.calls import copy_call
 from stepfold.capture.repeats import Repeats
 from stepfold.checking import Pending
@@ -62,6 +63,9 @@ class Excerpt:
 
 class _Declined(Exception):
     """The method has to run as written. It carries the cause if the method failed when it was given its noise."""
+
+    def __init__(self, delegate: bool) -> None:
+        self.delegate = delegate  # Bad input is no reason to build an engine for each submodule.
 
 
 class _GivenNoise(TorchFunctionMode):
@@ -119,7 +123,7 @@ class _Reference:
         try:
             return _with_noise(self.traceable.method, _GivenNoise(noise, RandomState([noise]).is_current), args, kwargs)
         except Exception as error:  # The method will run again as written, and raise for itself if it still must.
-            raise _Declined from error
+            raise _Declined(delegate=False) from error
 
 
 class Loop(Stage):
@@ -167,10 +171,9 @@ class Loop(Stage):
             try:
                 return super().__call__(*arguments[: len(args)], **named, **{_NOISE: noise})
             except _Declined as declined:
-                failure = declined.__cause__ and summarise(declined.__cause__)
+                delegate, failure = declined.delegate, declined.__cause__ and summarise(declined.__cause__)
         stream.restore()
-        # A call that is out of the ordinary is no reason to build an engine for each submodule.
-        with contextlib.nullcontext() if self._refusal else standing_aside():
+        with contextlib.nullcontext() if delegate else standing_aside():
             value = self.written(*args, **kwargs)
         if failure:  # The arguments were not to blame.
             self._count_decline(Decline(failure, fault=True))
@@ -187,24 +190,25 @@ class Loop(Stage):
         return Stage(self.module, self.method, self.tally.name, self.options, self.replaced)
 
     def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | Pending | Decline:
-        on_host = kwargs[_NOISE].is_cpu
+        on_host = not readback.is_remote(kwargs[_NOISE])
         if self.tuner is None or on_host != self._on_host:
             # To look for repeated inputs on a GPU is to wait for them, and to cut the program is a second launch.
             options = self.options if on_host else replace(self.options, skip=self.options.skip | {"reuse"})
             self.tuner, self._on_host = Tuner(self.module, self.method, options, self.tally), on_host
             self.tuner.checker.foresight = 0.0  # A trial of so long a program would stall a game for minutes.
-        return super()._route(args, kwargs)
+        verdict = super()._route(args, kwargs)
+        return replace(verdict, delegate=True) if isinstance(verdict, Decline) and verdict.reason else verdict
 
     def _settle(self, pending: Pending) -> Any:
         try:
             self._adapter.verify(self.module)
         except StageError as error:
             self._count_decline(Decline(str(error), fault=True))
-            raise _Declined from None
+            raise _Declined(delegate=True) from None
         return super()._settle(pending)
 
     def _run_original(self, decline: Decline, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise _Declined from None
+        raise _Declined(decline.delegate) from None
 
     def _count_decline(self, decline: Decline) -> None:
         """The submodules take over, and each warns for itself if it cannot have an engine either."""

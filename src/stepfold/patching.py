@@ -17,14 +17,15 @@ from torch import nn
 from stepfold.adapters import nitrogen
 from stepfold.errors import UsageError
 from stepfold.libraries import WRAPPED_FORWARD
-from stepfold.loop import Loop
+from stepfold.loop import Adapter, Loop
 from stepfold.options import Options
 from stepfold.stage import Stage
 from stepfold.watch.walk import STAGES_ATTRIBUTE
 
 # Autoencoders are called through these, never through `forward`.
 _CODEC_METHODS = ("encode", "decode")
-# The others would keep a copy of a layer's weights for each step of a loop.
+ADAPTERS: tuple[Adapter, ...] = (nitrogen,)
+# Other backends would keep a copy of a layer's weights for each step of a loop.
 _LOOP_BACKENDS = ("auto", "torch", "inductor")
 
 
@@ -52,14 +53,14 @@ def sites(target: Any) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
         if module in outermost or _has_matrix(module):
             is_codec = all(callable(getattr(type(module), method, None)) for method in _CODEC_METHODS)
             has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec + nitrogen.methods(module):
+            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec + tuple(_loops(module)):
                 yield title(name, module, method), (module, method)
 
 
 def install(target: Any, options: Options) -> None:
     """Patch whatever has no stage yet."""
     for name, (module, method) in list(sites(target)):
-        if method in nitrogen.methods(module) and not _runs_whole(name, options):
+        if method in _loops(module) and not _runs_whole(name, options):
             continue
         patched = vars(module).get(STAGES_ATTRIBUTE) or _Stages()
         if method not in patched and not hasattr(vars(module).get(method), "tally"):
@@ -126,6 +127,10 @@ def _has_matrix(module: nn.Module) -> bool:
     return not isinstance(module, nn.Embedding) and any(parameter.ndim > 1 for parameter in module.parameters())
 
 
+def _loops(module: nn.Module) -> dict[str, Adapter]:
+    return {method: adapter for adapter in ADAPTERS for method in adapter.methods(module)}
+
+
 def _runs_whole(loop: str, options: Options) -> bool:
     """Tell whether a loop may be one program. A backend that is named for a submodule needs that to be a stage."""
     backend = options.backend_for(loop)
@@ -140,6 +145,6 @@ def _patch(module: nn.Module, method: str, name: str, options: Options) -> Stage
     replaced = state.get(slot)
     if replaced == types.MethodType(getattr(type(module), method), module):
         replaced = None
-    kind = partial(Loop, nitrogen) if method in nitrogen.methods(module) else Stage
+    kind = partial(Loop, adapter) if (adapter := _loops(module).get(method)) else Stage
     state[slot] = kind(module, method, name, options, replaced)
     return state[slot]

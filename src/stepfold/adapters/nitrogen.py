@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepfold import readback
 from stepfold.errors import StageError
 from stepfold.graph import Spec
 from stepfold.loop import Excerpt
@@ -148,4 +149,4 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
     """Values on a GPU would have to be waited for, so there only views of the same memory count."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    return torch.equal(a, b) if a.is_cpu else (address(a), a.stride()) == (address(b), b.stride())
+    return (address(a), a.stride()) == (address(b), b.stride()) or (not readback.is_remote(a) and torch.equal(a, b))
