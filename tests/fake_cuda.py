@@ -53,7 +53,8 @@ class CUDAGraph(TorchDispatchMode):
         for function, args, kwargs, outputs in self.operations:
             if not function.is_view:
                 for old, new in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):
-                    old.copy_(new)
+                    if old is not None:
+                        old.copy_(new)
 
 
 def install(monkeypatch):

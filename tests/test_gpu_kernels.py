@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import Function, agree, error, only, pair
 from torch import nn
+from torch.fx import Graph
 from torch.nn import functional as F
 
 if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
@@ -14,9 +15,11 @@ if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
 pytest.importorskip("triton")
 
 from stepfold.backends import aten
+from stepfold.fp8 import FP8, to_fp8
 from stepfold.gpu import fusion, layers
 from stepfold.gpu.kernels import attention, linear
 from stepfold.gpu.lowering import lower_to_triton
+from stepfold.graph import Spec, add_placeholder, emit, to_function
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,7 +37,7 @@ def small_is_enough(monkeypatch):
 
 
 def all_agree(problem, device, candidates):
-    *others, last = (run() for name, run in candidates.items() if DEVICE == "cuda" or name.startswith("triton"))
+    *others, last = (run() for name, run in candidates.items() if DEVICE == "cuda" or name.startswith(("tri", "whole")))
     assert all(error(other, last) < 2e-3 for other in others)
     return last
 
@@ -132,7 +135,7 @@ def test_convolutions_as_products_and_over_a_doubled_picture():
 
     sizes = {"wide": (8, 64, 3, 1, 1), "strided": (64, 32, 3, 2), "point": (32, 8, 1), "after": (8, 8, 3, 1, 1)}
     done = passes(body, (2, 8, 3, 5), dtype=torch.float16, **{name: nn.Conv2d(*item) for name, item in sizes.items()})
-    assert (done["upsample"], done["triton"]) == (2, 6)
+    assert (done["upsample"], done["triton"]) == (2, 8)
 
 
 @pytest.mark.parametrize(("rows", "gate"), [(5, None), (150, None), (150, 1), (5, 0)])
@@ -144,7 +147,7 @@ def test_a_linear_layer_takes_its_activation_or_gate(rows, gate):
     assert passes(body, (2, rows, 72), dtype=torch.float16, wide=nn.Linear(72, 272))["epilogue"] == 1
 
 
-@pytest.mark.parametrize(("keys", "width"), [(77, 40), (192, 64), (140, 88), (3, 8)])
+@pytest.mark.parametrize(("keys", "width"), [(77, 40), (192, 64), (140, 88), (77, 80), (333, 88), (3, 8)])
 def test_attention(keys, width):
     def body(m, query, both):
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (3 * query, *both.chunk(2, -1))))
@@ -158,3 +161,15 @@ def test_equal_keys_at_the_end_count_as_one(distinct):
     key[:, :, distinct:], value[0, :, distinct:] = key[:, :, -1:].clone(), 0.5
     expected = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=0.3)
     assert error(attention.attend(query, key, value, 0.3, True), expected.half()) < 2e-3
+
+
+@pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability() < (8, 9), reason="there is no fp8")
+def test_rounding_to_fp8_joins_the_operation_before_it():
+    x, scale = 300 * noise(5, 48).half(), torch.tensor(0.5, device=DEVICE)
+    graph, like = Graph(), Spec(x.shape, x.dtype, x.device)
+    inputs = add_placeholder(graph, "input_0", like), add_placeholder(graph, "input_1", Spec((), scale.dtype, x.device))
+    end = graph.output(())
+    positive = emit(end, torch.ops.aten.relu.default, inputs[0], like=like)
+    end.args = ((emit(end, to_fp8, positive, inputs[1], like=Spec(x.shape, FP8, x.device)),),)
+    assert fusion.fuse_rows(graph) == 2
+    assert torch.equal(to_function(graph)(x, scale)[0].float(), to_fp8(x.relu(), scale).float())

@@ -16,7 +16,6 @@ from stepfold import readback
 from stepfold.calls import Call
 from stepfold.plan import Plan
 from stepfold.route import Run
-from stepfold.tensors import storage_address
 
 # A stage with fewer tensors is looked over in less time than a head start takes to arrange.
 MIN_WEIGHTS = 200
@@ -30,8 +29,6 @@ T = TypeVar("T")
 class _Last:
     signature: object
     run: Callable[[Call], Run | None]
-    weights: list[Tensor]
-    addresses: list[int]
 
 
 class HeadStart:
@@ -42,16 +39,16 @@ class HeadStart:
     def route(self, call: Call, route: Callable[[Call], T], weights: Callable[[], list[Tensor]]) -> T:
         """Return `route(call)`. If that is a run, its work may already be queued."""
         last, self._last, early = self._last, None, None
-        if last and last.signature == _signature(call) and last.addresses == _addresses(last.weights):
+        if last and last.signature == _signature(call):
             with contextlib.suppress(Exception):  # The ordinary way meets the same fault, and knows what to do.
                 early = last.run(call)
         verdict = route(call)
-        if not isinstance(verdict, Run) or len(tensors := weights()) < MIN_WEIGHTS or not self._suits(verdict):
+        if not isinstance(verdict, Run) or len(weights()) < MIN_WEIGHTS or not self._suits(verdict):
             return verdict
         if early and _setting(early) == _setting(verdict):
             self._last = last
             return early  # type: ignore[return-value]
-        self._last = _Last(_signature(call), _repeater(verdict), tensors, _addresses(tensors))
+        self._last = _Last(_signature(call), _repeater(verdict))
         return verdict
 
     def _suits(self, run: Run) -> bool:
@@ -83,7 +80,3 @@ def _setting(run: Run) -> object:
 
 def _signature(call: Call) -> object:
     return call.skeleton, call.numbers, [(tensor.shape, tensor.dtype, tensor.device) for tensor in call.tensors]
-
-
-def _addresses(tensors: list[Tensor]) -> list[int]:
-    return list(map(storage_address, tensors))

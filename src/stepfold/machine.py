@@ -13,6 +13,8 @@ import torch
 SHARES = {"default": 0.9, "low": 0.04}
 # On a GPU, memory is scarce, and torch's kernels gain little from rearranged weights.
 GPU_SHARE = 0.1
+# A stage in a loop may take twice that share, up to this much.
+GPU_LOOP_BYTES = 2**30
 # A small model's step may take this much all the same: fast convolution kernels are several times the original's size.
 FLOORS = {"default": 512 * 2**20, "low": 2**20}
 # Values kept between calls, for each part.

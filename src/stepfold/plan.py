@@ -113,9 +113,11 @@ class Plan:
         return text_digest("choice", part.key, machine.describe(self.device), self.memory, sorted(self.options.skip))
 
     def _share(self, weight_bytes: int) -> int:
-        return int(
-            min(machine.SHARES[self.memory], 1 if self.device.type == "cpu" else machine.GPU_SHARE) * weight_bytes
-        )
+        wanted = machine.SHARES[self.memory] * weight_bytes
+        if self.device.type == "cpu":
+            return int(wanted)
+        usual = machine.GPU_SHARE * weight_bytes
+        return int(min(wanted, max(usual, min(2 * usual, machine.GPU_LOOP_BYTES) if self.roles else 0)))
 
     def _floor(self) -> int:
         return machine.FLOORS[self.memory if self.device.type == "cpu" else "low"]

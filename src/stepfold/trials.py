@@ -6,13 +6,14 @@ from functools import partial
 
 import torch
 
-from stepfold import backends, machine
+from stepfold import backends, gpu, machine
 from stepfold.accuracy import check
 from stepfold.backends.base import Engine
 from stepfold.cost import flops
 from stepfold.errors import UnavailableError, summarise
 from stepfold.graph import specialise
 from stepfold.passes.split import Part
+from stepfold.plan import Plan
 from stepfold.route import Route, Run
 from stepfold.timing import peak_flops, race
 
@@ -47,12 +48,18 @@ def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
         for name in backends.NAMES:
             if name == choice.backend or name in choice.trials:
                 continue
+            if name == "inductor" and _has_triton_kernels(plan):  # They are as fast, and it takes minutes.
+                continue
             start, each = backends.BUILD_SECONDS[name]
             cost = start + each * len(part.graph.nodes) + 5 * choice.fastest
             if hope < cost:
                 continue
             if runs * (choice.fastest - _floor(part, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
                 yield part, name
+
+
+def _has_triton_kernels(plan: Plan) -> bool:
+    return plan.device.type == "cuda" and "triton" not in plan.skip and gpu.supported(plan.device)
 
 
 def _floor(part: Part, route: Route) -> float:

@@ -78,7 +78,7 @@ class _Graphed:
             self._lane.follow()
             self._fill(recording, inputs)
             recording.graph.replay()
-            # The next replay of any graph in the pool may overwrite the outputs.
+            # The next replay overwrites the outputs.
             results = list(map(torch.empty_like, recording.outputs))
             _copy(results, recording.outputs)
             return results
@@ -114,12 +114,13 @@ class _Graphed:
         with _capturing, lane.turn(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(lane.stream):
             static = [tensor.to(lane.device, copy=True) for tensor in inputs]
             run = partial(self._engine, *static)
-            run()  # Kernels are compiled and chosen, and workspaces allocated, on a first run.
-            captured = None if _waits(run) else _capture(run, lane)
-        if captured is None:
+            # Kernels are compiled and chosen, and workspaces allocated, on a first run.
+            outputs = list(map(torch.empty_like, run()))
+            graph = None if _waits(run) else _capture(lambda: _copy(outputs, run()), lane)
+        if graph is None:
             self.provider = "CUDA"
             return None
-        return _Recording(captured[0], static, captured[1], [lambda: None] * len(inputs))
+        return _Recording(graph, static, outputs, [lambda: None] * len(inputs))
 
 
 def _waits(run: Callable[[], object]) -> bool:
@@ -135,12 +136,12 @@ def _waits(run: Callable[[], object]) -> bool:
     return any(thread == threading.get_ident() and "called a synchronizing" in text for thread, text in messages)
 
 
-def _capture(run: Callable[[], Sequence[Tensor]], lane: Lane) -> tuple["torch.cuda.CUDAGraph", Sequence[Tensor]] | None:
+def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | None":
     graph, sibling, collecting = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None), gc.isenabled()
     gc.disable()  # Freeing another graph is not allowed during a capture.
     try:
         with torch.cuda.graph(graph, sibling and sibling.pool(), lane.stream, capture_error_mode="thread_local"):
-            outputs = run()
+            run()
     except RuntimeError:
         _abandoned.append(graph)
         lane.graphs.clear()
@@ -152,7 +153,7 @@ def _capture(run: Callable[[], Sequence[Tensor]], lane: Lane) -> tuple["torch.cu
         if collecting:
             gc.enable()
     lane.graphs.add(graph)
-    return graph, outputs
+    return graph
 
 
 def _copy(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:

@@ -74,8 +74,12 @@ def _trace(
         return tuple(result.tensors)
 
     dimensions = [[d for t, d in dynamic if t == i] for i in range(len(examples))]
-    program = export_function(run, list(examples.values()), dimensions)
-    graph, shapes, size_guards = convert(program, list(examples), walk.tensors)
+    try:
+        program = export_function(run, list(examples.values()), dimensions)
+        graph, shapes, size_guards = convert(program, list(examples), walk.tensors)
+    finally:  # Export's garbage lingers, and must not keep a weight's memory from being freed.
+        for example in weights.values():
+            example.set_()
     expand(graph)
     return Capture(to_json(graph), shapes[: len(inputs)], size_guards, tuple(guards))
 

@@ -15,6 +15,8 @@ from stepfold.tensors import text_digest
 
 # A later candidate must win by more than timing noise.
 _MARGIN = 0.98
+# Relative L2 between two right answers in bf16.
+_TOLERANCE = 2e-2
 _store: ContextVar[Store | None] = ContextVar("store", default=None)
 _winners: dict[object, str] = {}
 
@@ -45,12 +47,14 @@ def fastest(problem: tuple[Any, ...], device: torch.device, candidates: Mapping[
 
 
 def _race(candidates: Mapping[str, Callable[[], Tensor]]) -> str:
-    times = {}
+    times, expected = {}, None
     for name, run in candidates.items():
-        # A tile may not fit this GPU's shared memory, or a library may have no kernel for the shape.
+        # A tile may not fit this GPU's shared memory, a library may lack the shape, and a compiler may be wrong.
         with contextlib.suppress(Exception):
-            run()
-            times[name] = math.inf
+            result = run().float()
+            expected = result if expected is None else expected
+            if torch.dist(result, expected) <= _TOLERANCE * expected.norm():
+                times[name] = math.inf
     for _ in range(4):
         for name in times:
             times[name] = min(times[name], _milliseconds(candidates[name]))

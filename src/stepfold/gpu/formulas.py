@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from stepfold.fp8 import to_fp8
 from stepfold.gpu.rotary import turn_pairs
 from stepfold.graph import arguments, aten, is_tensor, spec
 
@@ -67,7 +68,8 @@ def activation(node: Node) -> str | None:
 
 def formula(node: Node) -> Formula | None:
     """Return None unless the node and all that it reads are floating tensors of known size on one device."""
-    if node.op != "call_function" or not is_plain(node) or (found := _look_up(node)) is None:
+    fits = node.op == "call_function" and (is_plain(node) or (node.target is to_fp8 and spec(node).static))
+    if not fits or (found := _look_up(node)) is None:
         return None
     found.operands = {name: item for name, item in found.operands.items() if f"{{{name}}}" in found.text}
     for item in found.operands.values():
@@ -93,6 +95,10 @@ def _look_up(node: Node) -> Formula | None:
         x, distance = node.args
         text = f"quarter_turn({{x}}, column, {distance}, ROWS, COLUMNS)"
         return Formula(text, {"x": x}, last) if distance.bit_count() == 1 else None  # type: ignore[union-attr]
+    if node.target is to_fp8:  # The product wants whole rows together.
+        largest = torch.finfo(spec(node).dtype).max
+        text = f"tl.clamp({{x}} / {{scale}}, {-largest}, {largest}, {_NAN})"
+        return Formula(text, dict(zip(("x", "scale"), node.args, strict=True)), last)
     family = getattr(node.target, "overloadpacket", None)
     if family is None:
         return None

@@ -83,7 +83,7 @@ def _replace(group: _Group, replaced: dict[Node, Node]) -> None:
     for node in members:
         found, dtype = group.members[node], spec(node).dtype
         operands = {key: names[x] if isinstance(x, Node) else f"({float(x)!r})" for key, x in found.operands.items()}
-        rounding = "" if dtype is torch.float32 else f".to({TYPES[dtype]}).to(tl.float32)"
+        rounding = f".to({TYPES[dtype]}).to(tl.float32)" if dtype.itemsize == 2 else ""
         body.append(f"{names[node]} = ({found.text.format_map(operands)}){rounding}")
     body += [f"y{i} = {names[node]}" for i, node in enumerate(outputs)]
     results = [(spec(node).shape, spec(node).dtype) for node in outputs]

@@ -12,7 +12,7 @@ from stepfold.gpu.formulas import activation, is_plain
 from stepfold.gpu.kernels.attention import attend
 from stepfold.gpu.kernels.convolution import convolve_doubled, doubled, patches, phase_kernels
 from stepfold.gpu.kernels.group_norm import group_affine
-from stepfold.gpu.kernels.linear import activated_linear
+from stepfold.gpu.kernels.linear import activated_linear, deep_linear
 from stepfold.graph import arguments, aten, calls, emit, is_random, spec, substitute
 from stepfold.passes.dependence import weights_only
 from stepfold.passes.frames import doubles, per_axis, without_zero_padding
@@ -79,7 +79,8 @@ def lower_convolutions(graph: Graph) -> int:
                 substitute(node, emit(node, aten.add.Tensor, bare, bias, like=like))
             continue
         matrix = emit(node, aten.reshape.default, weight, (channels, depth), like=like.reshaped(channels, depth))
-        result = emit(node, aten.linear.default, windows, matrix, bias, like=like.reshaped(*rows.shape[:3], channels))
+        layer = deep_linear if size == 3 else aten.linear.default
+        result = emit(node, layer, windows, matrix, bias, like=like.reshaped(*rows.shape[:3], channels))
         substitute(node, emit(node, aten.permute.default, result, (0, 3, 1, 2), like=like))
     return count
 
@@ -114,7 +115,7 @@ def lower_attention(graph: Graph, prune: bool) -> int:
         if given["attn_mask"] is not None or given["is_causal"] or is_random(node) or not _is_heavy(node):
             continue
         same = len(query) == 4 and key == value and key == (*query[:2], key[2], query[3])
-        if same and query[3] % 8 == 0 and query[3] <= 256 and scale > 0 and spec(tensors[1]).numel < 2**28:
+        if same and query[3] % 8 == 0 and query[3] <= 256 and spec(tensors[1]).numel < 2**28:
             substitute(node, emit(node, attend, *tensors, scale, prune, like=spec(node)))
             count += 1
     return count

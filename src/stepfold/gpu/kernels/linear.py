@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A half-precision linear layer with its activation, or its activated gate, applied before the result is written."""
+"""Half-precision linear layers, where cuBLAS alone may not be the fastest."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ _DEPTH = 64
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
-    """Graph operation. If `gate` is 0 or 1, that half of the outputs is activated and multiplies the other."""
+    """Graph operation: a layer and its activation. If `gate` is 0 or 1, that half is activated and gates the other."""
     flat, bias = x.reshape(-1, x.shape[-1]), bias if bias is None else bias.contiguous()
     layer = aligned(flat), aligned(weight), bias, kind, gate
     candidates = {"cublas": partial(_apart, *layer)}
@@ -34,6 +34,23 @@ def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, 
         candidates[f"triton {tile}"] = partial(_together, *layer, *tile)
     problem = flat.shape, weight.shape, x.dtype, bias is None, kind, gate
     return fastest(problem, x.device, candidates).unflatten(0, x.shape[:-1])
+
+
+def deep_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Graph operation: a layer with few rows and many inputs. Cutting its sums into pieces can fill the GPU."""
+    flat = x.flatten(0, -2)
+    candidates = {"whole": partial(torch.nn.functional.linear, flat, weight, bias)}
+    for pieces in (3, 6, 12):
+        if x.shape[-1] % (8 * pieces) == 0:
+            candidates[f"{pieces} pieces"] = partial(_in_pieces, flat, weight, bias, pieces)
+    return fastest((flat.shape, weight.shape, x.dtype), x.device, candidates).unflatten(0, x.shape[:-1])
+
+
+def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
+    left, right = (item.unflatten(1, (pieces, -1)).transpose(0, 1) for item in (x, weight))
+    terms = [*torch.bmm(left, right.mT, out_dtype=torch.float32), *([] if bias is None else [bias])]
+    line = "y0 = " + " + ".join(f"x{i}" for i in range(len(terms)))
+    return rows.fused((line,), terms[0].shape, None, [(terms[0].shape, x.dtype)], *terms)[0]
 
 
 def _apart(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
