@@ -18,8 +18,9 @@ import stepfold
 
 @serve.deployment(max_ongoing_requests=1, health_check_period_s=2)
 class Pictures:
-    def __init__(self, model, device, steps):
-        self.pipe, self.steps = stepfold.accelerate(DiffusionPipeline.from_pretrained(model).to(device)), steps
+    def __init__(self, model, device, backend, steps):
+        self.pipe = stepfold.accelerate(DiffusionPipeline.from_pretrained(model).to(device), backend=backend)
+        self.steps = steps
         self.thread = ThreadPoolExecutor(1)  # A pipeline serves one request at a time, even if its client has left.
         # A replica takes no requests until this returns. Two prompts show stepfold what changes between them.
         stepfold.warmup(self.pipe, lambda seed: self.paint("a red fox" + " in snow" * (seed % 2), seed))
@@ -45,4 +46,4 @@ def build(args):
     device = args.get("device", "cpu")
     resources = {"num_gpus": 1} if device == "cuda" else {"num_cpus": int(args.get("cpus", 1))}
     deployment = Pictures.options(num_replicas=int(args.get("replicas", 1)), ray_actor_options=resources)
-    return deployment.bind(args["model"], device, int(args.get("steps", 20)))
+    return deployment.bind(args["model"], device, args.get("backend", "auto"), int(args.get("steps", 20)))

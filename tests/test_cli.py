@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import diffusers
@@ -19,6 +20,7 @@ from stepfold.cli import main
 from stepfold.cli.model import Model
 from stepfold.cli.parser import make_parser
 from stepfold.cli.recipe import Recipe
+from stepfold.reports import LossyReport, Report
 from stepfold.store import Store
 
 DDPM = "google/ddpm-cifar10-32"
@@ -175,7 +177,7 @@ def test_each_kind_of_picture_finds_its_pipeline(files, folder, pipe):
     assert same(plain(f"--controlnet {files}/control --control-image {files}/edges.png", folder), expected)
 
 
-def test_a_modular_pipeline(files, capsys):
+def test_a_modular_pipeline(capsys, monkeypatch):
     pipe, _ = PIPELINES["anima"]()
     pipe.save_pretrained("saved")
     os.rename("saved", "anima")
@@ -183,6 +185,13 @@ def test_a_modular_pipeline(files, capsys):
     assert stage_rows(capsys.readouterr().out)["transformer"][:3] == ("torch", 4, 0)
     pipe.update_components(guider=diffusers.ClassifierFreeGuidance(guidance_scale=2))
     assert same("seed-0.png", original(pipe, 0, **CAT, negative_prompt="snow", width=32, height=32))
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torchvision", None)
+        pipe.transformer.register_to_config(concat_padding_mask=True)
+        patch.setattr("stepfold.cli.loading._from_pretrained", lambda *_: pipe)
+        assert main(["generate", "anima", "--prompt", "cat"]) == 1
+    assert "pip install torchvision" in capsys.readouterr().err
 
     Path("anima/vae/diffusion_pytorch_model.safetensors").write_text("cut")
     assert main(["generate", "anima", "--prompt", "cat"]) == 2
@@ -254,7 +263,7 @@ def test_a_quality_floor_is_searched_for_with_the_users_requests(folder, pipe, m
 
     def warmup(target, run, **options):
         seen.update(options, pictures=[run(seed)[0] for seed in (2, 3)], before=os.listdir())
-        return api.report(target)
+        return Report([], lossy=LossyReport(options["min_psnr"], reason="nothing was tried"))
 
     monkeypatch.setattr(api, "warmup", warmup)
     Path("prompts.txt").write_text("cat\nfox")

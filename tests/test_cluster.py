@@ -130,7 +130,7 @@ class TestOnRay:
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         try:
             example = runpy.run_path(str(ROOT / "examples" / "ray_serve.py"))
-            handle = serve.run(example["build"]({"model": str(folder), "steps": "2"}))
+            handle = serve.run(example["build"]({"model": str(folder), "steps": "2", "backend": "torch"}))
             assert serves("blue cat", 5) and get(prompt="cat", seed="x").status_code == 400
             (replica,) = (p for p in psutil.Process().children(recursive=True) if "ServeReplica" in p.name())
             replica.kill()

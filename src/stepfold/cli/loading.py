@@ -12,7 +12,7 @@ import torch
 
 from stepfold.cli.recipe import Recipe
 from stepfold.cli.sources import Source
-from stepfold.errors import StepfoldError, UsageError, summarise
+from stepfold.errors import StepfoldError, UsageError, require, summarise
 
 # How the keys of a checkpoint's parts start. Any other key is the denoiser's.
 _TEXT_ENCODERS = ("cond_stage_model.", "conditioner.", "text_encoders.")
@@ -35,6 +35,8 @@ def load_pipeline(recipe: Recipe) -> Any:
         if controlnet is not None:
             pipe = _with_controlnet(pipe, controlnet, recipe.model, dtype)
         pipe = _for_photos(pipe, recipe)
+    if getattr(getattr(getattr(pipe, "transformer", None), "config", None), "concat_padding_mask", False):
+        require("torchvision")  # diffusers resizes that mask with it, and would fail with a NameError.
     _add_loras(pipe, recipe.loras)
     return pipe
 
