@@ -1,5 +1,7 @@
-"""Race whole requests in ComfyUI, without and with the nodes, against the same model in diffusers, without and with
-`accelerate`. The four take turns, and each request has new noise and new conditioning."""
+"""Race whole requests in diffusers without and with `accelerate`, then in ComfyUI without and with the nodes.
+
+The two of a pair take turns, and each request has new noise and new conditioning.
+"""
 
 import argparse
 import itertools
@@ -12,7 +14,7 @@ from typing import Any
 
 import stepfold
 from benchmarks.comfyui.server import Server, Workflow, serve
-from benchmarks.machine import timed
+from benchmarks.machine import release_memory, timed
 from benchmarks.settings import Settings
 from benchmarks.workloads.anima import Anima
 from benchmarks.workloads.sd15 import Sd15
@@ -34,38 +36,44 @@ def comfyui_request(server: Server, arguments: argparse.Namespace, accelerated: 
     return str(server.run(flow)[report]["text"][0])
 
 
+def race(contenders: dict[str, Callable[[int], Any]], rounds: int) -> Any:
+    """Print the gain of the second contender over the first, and return its last result."""
+    (before, _), (after, accelerated) = contenders.items()
+    for seed in range(2):  # The checks warm the original code up too.
+        accelerated(seed)
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for seed, (_, name) in enumerate(itertools.product(range(rounds), contenders), 2):
+        elapsed, result = timed(partial(contenders[name], seed), Settings())
+        seconds[name].append(elapsed)
+        print(f"{name:12}{elapsed:7.2f} s")
+    slow, fast = map(statistics.median, seconds.values())
+    print(f"{before} {slow:.2f} s, {after} {fast:.2f} s: {slow / fast:.2f}x")
+    return result
+
+
+def race_library(arguments: argparse.Namespace) -> None:
+    workload = WORKLOADS[arguments.workload](Settings(size=arguments.size, steps=arguments.steps))
+    pipe = stepfold.accelerate(workload.build())
+    request = partial(workload.request, pipe)
+    race({"diffusers": standing_aside()(request), "accelerate": request}, arguments.rounds)
+    print(stepfold.report(pipe))
+
+
+def race_nodes(arguments: argparse.Namespace, others: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder, serve(Path(folder), *others) as server:
+        request = partial(comfyui_request, server, arguments)
+        print(race({"ComfyUI": partial(request, False), "nodes": partial(request, True)}, arguments.rounds))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to ComfyUI, which COMFYUI names.")
     parser.add_argument("workload", choices=WORKLOADS)
     for name, default in (("size", 256), ("steps", 4), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments, others = parser.parse_known_args()
-    settings = Settings(size=arguments.size, steps=arguments.steps)
-    workload = WORKLOADS[arguments.workload](settings)
-    pipe = stepfold.accelerate(workload.build())
-
-    def eager(seed: int) -> None:
-        with standing_aside():
-            workload.request(pipe, seed)
-
-    with tempfile.TemporaryDirectory() as folder, serve(Path(folder), *others) as server:
-        contenders: dict[str, Callable[[int], Any]] = {
-            "diffusers": eager,
-            "accelerate": partial(workload.request, pipe),
-            "ComfyUI": partial(comfyui_request, server, arguments, False),
-            "nodes": partial(comfyui_request, server, arguments, True),
-        }
-        seeds, seconds = itertools.count(), {name: [] for name in contenders}
-        for name in ("accelerate", "nodes") * 2:  # Their checks warm the original code up too.
-            contenders[name](next(seeds))
-        for _, (name, request) in itertools.product(range(arguments.rounds), contenders.items()):
-            elapsed, report = timed(partial(request, next(seeds)), settings)
-            seconds[name].append(elapsed)
-            print(f"{name:12}{elapsed:7.2f} s", flush=True)
-    median = {name: statistics.median(values) for name, values in seconds.items()}
-    print(stepfold.report(pipe), report, sep="\n")
-    for before, after in (("diffusers", "accelerate"), ("ComfyUI", "nodes")):
-        print(f"{before} {median[before]:.2f} s, {after} {median[after]:.2f} s: {median[before] / median[after]:.2f}x")
+    race_library(arguments)
+    release_memory()
+    race_nodes(arguments, others)
 
 
 if __name__ == "__main__":

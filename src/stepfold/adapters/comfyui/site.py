@@ -55,9 +55,8 @@ class Site:
                 forget_logs(module)
                 return self._answer(module, method, args, kwargs, attached)
 
-        if (
-            getattr(vars(module).get(method), "__code__", None) is hook.__code__
-        ):  # A wrapper has called the model again.
+        # A wrapper may call the model again from inside a call.
+        if getattr(vars(module).get(method), "__code__", None) is hook.__code__:
             yield
             return
         with overriding(module, method, hook) as previous:
@@ -90,10 +89,8 @@ class Site:
         request = Request.of(module, method, args, kwargs, attached, withhold)
         patches = request.patches()
         if self._file:
-            answer = self._file.answer(
-                Request.of(module, method, args, kwargs, attached, FILE_WITHHELD), method, patches
-            )
-            if answer is not None:
+            for_file = Request.of(module, method, args, kwargs, attached, FILE_WITHHELD)
+            if (answer := self._file.answer(for_file, method, patches)) is not None:
                 return answer
         stage = self.latest = self._stage(request, method, patches)
         # After a call that one engine answered, the layers are left alone.
