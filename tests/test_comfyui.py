@@ -72,7 +72,7 @@ def test_one_engine_serves_every_request_and_the_other_branch_is_untouched(nodes
     assert (row["engine_calls"], row["eager_calls"], row["builds"]) == (12, 0, 1) and row["work_saved"] > 0
     assert row["passes"]["attention_axes"]  # It was traced on torch's attention.
     assert [set(vars(layer)) for layer in model.model.modules()] == attributes
-    assert "12 calls on engines" in nodes.Report().run(None, model=fast)["result"][0]
+    assert "calls on engines: 12" in nodes.Report().run(None, model=fast)["result"][0]
     assert "not accelerated" in nodes.Report().run(None, model=model)["result"][0]
 
 

@@ -146,13 +146,12 @@ class Report(_Node):
 
 
 def _sentence(row: StageReport) -> str:
-    """The text box is narrow and its font proportional, so a table would not read."""
-    parts = [f"{row.engine_calls} calls on engines", *[f"{row.eager_calls} on ComfyUI's code"] * bool(row.eager_calls)]
+    """The text box is too narrow for a table."""
+    parts = [f"calls on engines: {row.engine_calls}", f"on ComfyUI's code: {row.eager_calls}"]
     if row.engine_calls and not row.reason:
         parts += [row.provider or row.backend, f"error {row.error or 0:.0e}"]
-        parts += [f"{row.engine_ms:.0f} ms a call, from {row.eager_ms:.0f}"] if row.engine_ms and row.eager_ms else []
         parts += [f"{row.work_saved:.0%} of the work reused"] if row.work_saved else []
-    return f"{row.name}: {', '.join(parts)}" + (f". Not in use: {row.reason}" if row.reason else "")
+    return f"{row.name}, {', '.join(parts)}" + (f". Not in use: {row.reason}" if row.reason else "")
 
 
 def _destination(name: str) -> dict[str, Any]:
