@@ -8,6 +8,7 @@ import json
 import sys
 import tomllib
 import weakref
+from types import ModuleType
 
 import fake_comfyui as comfy
 import pytest
@@ -134,6 +135,12 @@ def rebinding():
     return patch
 
 
+def sharing():
+    state = ModuleType("state")
+    state.step = 0
+    return lambda h, options: setattr(state, "step", state.step + 1) or h * (state.step > 3)
+
+
 def iterating():
     steps = itertools.count()
     return lambda h, options: h * (next(steps) > 2)
@@ -144,6 +151,7 @@ def iterating():
     [
         (counting, "keeps state"),
         (rebinding, "keeps state"),
+        (sharing, "keeps state"),
         (iterating, "cannot be watched"),
         (lambda: lambda h, options: h if options["sigmas"][0].item() < 0.5 else -h, "depends on the values"),
         (lambda: lambda h, options: h * len(options["sample_sigmas"]), "sample_sigmas"),

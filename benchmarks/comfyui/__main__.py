@@ -23,7 +23,7 @@ from stepfold.stage import standing_aside
 WORKLOADS = {"sd15": Sd15, "anima": Anima}
 
 
-def comfyui_request(server: Server, arguments: argparse.Namespace, accelerated: bool, seed: int) -> str:
+def comfyui_request(server: Server, arguments: argparse.Namespace, accelerated: bool, seed: int) -> tuple[float, str]:
     flow = Workflow()
     model, vae = flow.models(arguments.workload, real=True)
     fast_model, fast_vae = flow.accelerated("Model", model), flow.accelerated("VAE", vae)
@@ -33,17 +33,18 @@ def comfyui_request(server: Server, arguments: argparse.Namespace, accelerated: 
     flow.add("PreviewImage", images=image)
     # Both workflows hold the nodes, so that ComfyUI keeps their outputs.
     report, _ = flow.add("StepfoldReport", after=image, model=fast_model, vae=fast_vae)
-    return str(server.run(flow)[report]["text"][0])
+    outputs = server.run(flow)
+    return server.seconds, outputs[report]["text"][0]
 
 
-def race(contenders: dict[str, Callable[[int], Any]], rounds: int) -> Any:
+def race(contenders: dict[str, Callable[[int], tuple[float, Any]]], rounds: int) -> Any:
     """Print the gain of the second contender over the first, and return its last result."""
     (before, _), (after, accelerated) = contenders.items()
     for seed in range(2):  # The checks warm the original code up too.
         accelerated(seed)
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for seed, (_, name) in enumerate(itertools.product(range(rounds), contenders), 2):
-        elapsed, result = timed(partial(contenders[name], seed), Settings())
+        elapsed, result = contenders[name](seed)
         seconds[name].append(elapsed)
         print(f"{name:12}{elapsed:7.2f} s")
     slow, fast = map(statistics.median, seconds.values())
@@ -54,7 +55,10 @@ def race(contenders: dict[str, Callable[[int], Any]], rounds: int) -> Any:
 def race_library(arguments: argparse.Namespace) -> None:
     workload = WORKLOADS[arguments.workload](Settings(size=arguments.size, steps=arguments.steps))
     pipe = stepfold.accelerate(workload.build())
-    request = partial(workload.request, pipe)
+
+    def request(seed: int) -> tuple[float, Any]:
+        return timed(partial(workload.request, pipe, seed), workload.settings)
+
     race({"diffusers": standing_aside()(request), "accelerate": request}, arguments.rounds)
     print(stepfold.report(pipe))
 

@@ -50,6 +50,7 @@ class Workflow(dict[str, Any]):
 class Server:
     url: str
     folder: Path
+    seconds: float = 0.0  # that the latest workflow took, by ComfyUI's own clock
 
     def request(self, path: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -62,11 +63,13 @@ class Server:
     def run(self, workflow: Workflow) -> dict[str, Any]:
         """Return the outputs by node, or raise the error that stopped the workflow."""
         name = self.request("/prompt", {"prompt": workflow})["prompt_id"]
+        pause = 0.05
         while not (history := self.request(f"/history/{name}")):
-            time.sleep(0.05)
-        for event, details in history[name]["status"]["messages"]:
-            if event == "execution_error":
-                raise RuntimeError(details["exception_message"] + "".join(details["traceback"][-6:]))
+            time.sleep(pause := min(1.0, 1.5 * pause))  # Each question takes time from the work.
+        events = dict(history[name]["status"]["messages"])
+        if error := events.get("execution_error"):
+            raise RuntimeError(error["exception_message"] + "".join(error["traceback"][-6:]))
+        self.seconds = (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1e3
         return dict(history[name]["outputs"])
 
 

@@ -16,7 +16,7 @@ from stepfold.errors import StageError
 from stepfold.tensors import text_digest
 from stepfold.watch.walk import Walk, cell_value
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 @dataclass(frozen=True)
@@ -73,15 +73,27 @@ class _Reach(Walk):
 
     def _function(self, function: types.FunctionType, path: str) -> None:
         super()._function(function, path)
-        code, scope = function.__code__, function.__globals__
+        code = function.__code__
         self.code.add(code)
         values = [vars(function), *(cell_value(cell, "") for cell in function.__closure__ or ())]
-        if not code.co_filename.startswith((*_LIBRARIES, "<frozen")):
-            values += [scope[name] for name in _names(code) if name in scope and name[:2] != "__"]
+        names = [name for name in _names(code) if name[:2] != "__"]
+        scopes = [] if code.co_filename.startswith(_LIBRARIES) else [function.__globals__]
+        scopes += [vars(item) for item in values if _is_custom_module(item)]
+        for scope in scopes:  # It grows, for state that is read as `module.name`.
+            for value in (scope[name] for name in names if name in scope):
+                values.append(value)
+                if _is_custom_module(value) and not any(vars(value) is known for known in scopes):
+                    scopes.append(vars(value))
         self._visit(tuple(values), path, False)
         for kind in values:
             if isinstance(kind, type) and kind.__module__ == function.__module__:
                 self._visit(tuple(item for name, item in vars(kind).items() if name[:2] != "__"), path, False)
+
+
+def _is_custom_module(value: Any) -> bool:
+    if not isinstance(value, types.ModuleType) or value.__name__.partition(".")[0] in ("comfy", "torch"):
+        return False
+    return not str(vars(value).get("__file__")).startswith(_LIBRARIES)
 
 
 def _module_name(value: Any) -> str:

@@ -125,8 +125,9 @@ class Site:
                 older = list(self._stages.items())[:-1]
                 del self._stages[min(older, key=lambda item: item[1].tuner is not None)[0]]
         self._stages.move_to_end(key)
-        restless = "a model patch keeps state from call to call" if self._strikes[patches.code] >= _STRIKES else ""
-        if reason := patches.obstacle or restless:
+        restless = patches.digest and self._strikes[patches.code] >= _STRIKES
+        if patches.obstacle or restless:
+            reason = patches.obstacle or "a model patch keeps state from call to call"
             stage.refusal = Decline(reason, fault=True, delegate=True)
         else:  # Patches are captured only once they have come through a call unchanged.
             stage.refusal = Decline() if new else None
