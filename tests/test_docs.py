@@ -61,4 +61,7 @@ def test_links_lead_to_files_and_headings(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", item).lower().replace(" ", "-") for item in headings], (path, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", item).lower().replace(" ", "-") for item in headings], (
+                path,
+                anchor,
+            )
