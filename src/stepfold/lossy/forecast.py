@@ -17,6 +17,7 @@ from torch import Tensor
 SKETCH = 8192
 # Earlier values are nearly parallel. Without this, their weights would amplify the errors of earlier forecasts.
 _RIDGE = 1e-5
+_TINY = 1e-30
 _LONGEST_GAP = 40
 
 
@@ -36,19 +37,25 @@ class Series:
 class Forecaster:
     series: Series
     depth: int
-    # Also read the sample of the step itself. That is needed if the sampler adds noise, and can mislead otherwise.
-    follows: bool = False
 
     def fit(self, step: int, earlier: Sequence[int]) -> tuple[np.ndarray, float]:
-        """Return the weights for a step and their relative error, given the latest computed steps, latest first."""
-        gram, count = self.series.gram, self.series.steps
-        terms = list(earlier)
+        """Return the weights for a step and their relative error, given the latest computed steps, latest first.
+
+        The weights are for those steps' values and then, if there are samples, for theirs and for this step's own.
+        """
+        count, steps = self.series.steps, np.array([*earlier, step])
+        terms = np.concatenate([steps, count + steps]) if self.series.has_samples else steps
+        gram, basis = self.series.gram[np.ix_(terms, terms)], np.eye(len(steps), len(terms))
         if self.series.has_samples:
-            terms += [count + i for i in (*earlier, *[step] * self.follows)]
-        inner, target = gram[np.ix_(terms, terms)], gram[terms, step]
-        weights = np.linalg.solve(inner + np.diag(_RIDGE * inner.diagonal() + 1e-30), target)
-        residual = gram[step, step] - 2 * weights @ target + weights @ inner @ weights
-        return weights, float(np.sqrt(max(residual, 0) / max(gram[step, step], 1e-30)))
+            # Predicted noise is mostly the sample itself, so forecast only the rest. Free weights on the samples would
+            # fit better, by reading skipped results out of them, and then diverge once those results are forecasts.
+            basis[:, len(steps) :] = -np.diag(gram.diagonal(len(steps)) / (gram.diagonal()[len(steps) :] + _TINY))
+        products = basis @ gram @ basis.T
+        inner = products[:-1, :-1]
+        weights = np.linalg.solve(inner + np.diag(_RIDGE * inner.diagonal() + _TINY), products[:-1, -1])
+        miss = np.append(weights, -1) @ basis
+        error = np.sqrt(max(miss @ gram @ miss, 0) / (self.series.gram[step, step] + _TINY))
+        return np.delete(miss, len(earlier)), float(error)
 
     def along(self, computed: Sequence[bool]) -> dict[int, tuple[np.ndarray, float]]:
         """Fit each step that is not computed."""

@@ -71,13 +71,12 @@ class Observer:
         self.moves[track.step] = max(self.moves[track.step], track.moved)
         rows = self._rows[track]
         for name, past in track.past.items():
-            if past:
+            if past and past[0]:
                 rows[name].append(sketch(past[0], SKETCH))
         if track.step < self._steps - 1:
             return
         del self._rows[track]
-        lines_up = [item.shape for item in track.outputs] == [track.sample.shape]
         for name, values in rows.items():
             if name != SAMPLES and len(values) == self._steps:
-                samples = rows[SAMPLES] if name == SKIP and lines_up else None
+                samples = rows.get(SAMPLES) if name == SKIP else None
                 self.series.setdefault(name, Series(self._steps)).add(values, samples)

@@ -22,7 +22,6 @@ class Schedule:
     modes: str
     cost: float  # as a share of computing every step
     cut: float | None = None
-    follows: bool = False
 
 
 class Reuse:
@@ -38,17 +37,16 @@ class Reuse:
         partial: list[tuple[str, float | None]] = [(SHALLOW, cut) for cut in self._shares if cut in self._series]
         partial += [(HALF, None)] * (HALF in self._series)
         partial = [(mode, cut) for mode, cut in partial if METHOD_OF[mode] in methods]
-        flavours = (False, True) if self._series[SKIP].has_samples else (False,)
-        for follows in flavours if METHOD_OF[SKIP] in methods else ():
-            skipping = self._spaced(SKIP, None, follows)
-            yield [self._schedule(modes, None, follows) for modes in skipping]
+        if METHOD_OF[SKIP] in methods:
+            skipping = self._spaced(SKIP, None)
+            yield [self._schedule(modes, None) for modes in skipping]
             for mode, cut in partial:
-                yield [self._schedule(_mixed(modes, mode), cut, follows) for modes in skipping]
+                yield [self._schedule(_mixed(modes, mode), cut) for modes in skipping]
         for mode, cut in partial:
-            spaced = self._spaced(mode, cut, False)
-            yield [self._schedule(modes, cut, False) for modes in spaced]
+            spaced = self._spaced(mode, cut)
+            yield [self._schedule(modes, cut) for modes in spaced]
             if METHOD_OF[SKIP] in methods:  # Skip every other partial step.
-                yield [self._schedule(modes.replace(2 * mode, SKIP + mode), cut, False) for modes in spaced]
+                yield [self._schedule(modes.replace(2 * mode, SKIP + mode), cut) for modes in spaced]
 
     def recipe(self, schedule: Schedule) -> Recipe:
         coefficients: list[Sequence[float]] = [()] * self.steps
@@ -59,28 +57,28 @@ class Reuse:
     def probe(self, band: range) -> tuple[Schedule, float]:
         """Return a schedule that skips two steps in three within a band, and the sum of their expected errors."""
         modes = "".join(SKIP if i in band and i % 3 != 1 and i > 1 else FULL for i in range(self.steps))
-        schedule = self._schedule(modes, None, False)
+        schedule = self._schedule(modes, None)
         return schedule, sum(error for _, error in self._fits(schedule).values())
 
     def _fits(self, schedule: Schedule) -> dict[int, tuple[np.ndarray, float]]:
         fits: dict[int, tuple[np.ndarray, float]] = {}
         for mode in set(schedule.modes) - {FULL}:
             computed = [item != SKIP if mode == SKIP else item == FULL for item in schedule.modes]
-            found = self._forecaster(mode, schedule.cut, schedule.follows).along(computed)
+            found = self._forecaster(mode, schedule.cut).along(computed)
             fits |= {step: fit for step, fit in found.items() if schedule.modes[step] == mode}
         return fits
 
-    def _forecaster(self, mode: str, cut: float | None, follows: bool) -> Forecaster:
-        return Forecaster(self._series[cut if mode == SHALLOW else mode], DEPTH[mode], follows)
+    def _forecaster(self, mode: str, cut: float | None) -> Forecaster:
+        return Forecaster(self._series[cut if mode == SHALLOW else mode], DEPTH[mode])
 
-    def _spaced(self, mode: str, cut: float | None, follows: bool) -> list[str]:
-        found = self._forecaster(mode, cut, follows).schedules(self.importance)
+    def _spaced(self, mode: str, cut: float | None) -> list[str]:
+        found = self._forecaster(mode, cut).schedules(self.importance)
         return ["".join(FULL if item else mode for item in computed) for computed in found]
 
-    def _schedule(self, modes: str, cut: float | None, follows: bool) -> Schedule:
+    def _schedule(self, modes: str, cut: float | None) -> Schedule:
         costs = {FULL: 1.0, SKIP: _OVERHEAD, HALF: 0.5 + _OVERHEAD, SHALLOW: self._shares.get(cut or 0, 0) + _OVERHEAD}
         cost = sum(map(costs.__getitem__, modes)) / self.steps
-        return Schedule(modes, cost, cut if SHALLOW in modes else None, follows)
+        return Schedule(modes, cost, cut if SHALLOW in modes else None)
 
 
 def _mixed(modes: str, mode: str) -> str:

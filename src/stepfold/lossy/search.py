@@ -143,20 +143,12 @@ class Search:
         graph = step_graph(self._recorders[loops[0]].examples[0][0])
         cuts = {most: find_cut(graph, most) for most in CUTS if METHOD_OF[SHALLOW] in self._methods}
         shares = {most: cut.share for most, cut in cuts.items() if cut}
-        observers, agreement = {stage: Observer(len(self._layouts[stage].ticks)) for stage in loops}, Agreement()
-        shortcuts = {
-            stage: Shortcut(
-                self._layouts[stage],
-                Recipe(),
-                Variants(stage, {}),
-                agreement,
-                observer,
-                tuple(shares) * (stage is loops[0]),
-            )
-            for stage, observer in observers.items()
-        }
-        for seed in self.seeds[:_FITTING_SEEDS]:
-            self._judge.watch(shortcuts, seed)
+        observers = {stage: Observer(len(self._layouts[stage].ticks)) for stage in loops}
+        # Under the narrow layers, so that the forecasts allow for their rounding.
+        shortcuts, _ = self.install(self._recipes(self._narrow, None))
+        for stage, observer in observers.items():
+            shortcuts[stage].observe(observer, tuple(shares) if stage is loops[0] else ())
+        self._judge.score(shortcuts, self.seeds[:_FITTING_SEEDS], -math.inf)
         if SKIP in observers[loops[0]].series:
             self._reuse = {stage: Reuse(item, shares) for stage, item in observers.items() if SKIP in item.series}
 

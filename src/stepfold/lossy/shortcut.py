@@ -43,24 +43,18 @@ class Agreement:
 
 
 class Shortcut:
-    """`observer` is shown each track after each step, with every series kept and the features of all of `cuts`."""
-
-    def __init__(
-        self,
-        layout: Layout,
-        recipe: Recipe,
-        variants: Variants,
-        agreement: Agreement,
-        observer: Callable[[Track], None] | None = None,
-        cuts: tuple[float, ...] = (),
-    ) -> None:
+    def __init__(self, layout: Layout, recipe: Recipe, variants: Variants, agreement: Agreement) -> None:
         self.layout, self.recipe, self.agreement, self.name = layout, recipe, agreement, variants.stage.tally.name
-        self._variants, self._observer = variants, observer
-        self._cuts = cuts if recipe.cut is None else (recipe.cut,)
-        self._kept = set(DEPTH if observer else recipe.modes)
-        self._is_lossy = bool(recipe.methods)
+        self._variants, self._is_lossy = variants, bool(recipe.methods)
+        self._cuts: tuple[float, ...] = () if recipe.cut is None else (recipe.cut,)
+        self._kept = set(recipe.modes)
+        self._observer: Callable[[Track], None] | None = None
         self._tracks = Tracks(layout, recipe.reach)
         agreement.shortcuts.append(self)
+
+    def observe(self, observer: Callable[[Track], None], cuts: tuple[float, ...]) -> None:
+        """Show it each track after each step, with every series kept, and the features of these cuts."""
+        self._observer, self._cuts, self._kept = observer, cuts, set(DEPTH)
 
     def outputs(self, run: Run) -> Sequence[Tensor]:
         mismatch, track = self._other_weights(), None
@@ -97,7 +91,7 @@ class Shortcut:
         mode, weights = (recipe.modes[track.step], recipe.coefficients[track.step]) if recipe.modes else (FULL, ())
         if mode == SKIP:
             run.skipped_work = sum(run.route.work)
-            return _combine(weights, [*past[SKIP], *past[SAMPLES], [track.sample]])
+            return _combine(weights, [*past[SKIP], *past[SAMPLES], _aligned(track.sample, past[SKIP][0])])
         outputs = None
         if mode == SHALLOW:
             outputs = self._variants.from_features(run, self._cuts[0], _combine(weights, past[self._cuts[0]]))
@@ -111,7 +105,7 @@ class Shortcut:
                 _keep(track, HALF, difference, DEPTH[HALF])
         if SKIP in self._kept:
             _keep(track, SKIP, outputs, DEPTH[SKIP])
-            _keep(track, SAMPLES, [track.sample], DEPTH[SKIP])
+            _keep(track, SAMPLES, _aligned(track.sample, outputs), DEPTH[SKIP])
         return outputs
 
     def _guidance(self, track: Track, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -138,6 +132,17 @@ def _keep(track: Track, series: Hashable, values: Sequence[Tensor], depth: int) 
     past.appendleft(values)
     if len(past) > depth:
         past.pop()
+
+
+def _aligned(sample: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the sample in each result's shape, if it has it but for further channels: a mask, or a variance."""
+    shape = sample.shape
+    if sample.ndim < 2 or any(
+        item.ndim < 2 or (*item.shape[:1], *item.shape[2:]) != (shape[0], *shape[2:]) for item in outputs
+    ):
+        return []
+    spaces = [0, 0] * (sample.ndim - 2)
+    return [torch.constant_pad_nd(sample, [*spaces, 0, item.shape[1] - shape[1]]) for item in outputs]
 
 
 def _is_doubled(sample: Tensor) -> bool:
