@@ -4,7 +4,6 @@ import re
 
 import diffusers
 import pytest
-import torch
 from helpers import ROOT
 from pipelines import PIPELINES
 from safetensors.torch import save_file

@@ -136,10 +136,9 @@ def test_a_search_keeps_the_sensitive_layer_exact_and_drops_the_plan_with_the_we
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available() or not formats(torch.device("cuda")), reason="no GPU with fp8")
-@pytest.mark.parametrize("backend", ["torch", "inductor"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_fp8_on_a_gpu(backend, dtype):
-    fast, reference = pair(Branches(2048).to("cuda", dtype), backend=backend)
+def test_fp8_on_a_gpu(dtype):
+    fast, reference = pair(Branches(2048).to("cuda", dtype))
     x = torch.randn(4096, 2048, device="cuda", dtype=dtype)
     examples = record(fast.forward, lambda: [fast(item) for item in (x + 1, x - 1, x)])
     everything, most, *_ = narrowings(fast.forward, examples, ["fp8"])

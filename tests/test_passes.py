@@ -242,3 +242,16 @@ def test_kernels_on_narrower_vectors():
         "import pytest, sys; from stepfold.kernels.simd import LANES; print(LANES); sys.exit(pytest.main(['-q', {!r}]))"
     )
     assert python(code.format(__file__.replace("passes", "kernels")), **features).startswith("8")
+
+
+@needs_kernels
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_relu_joins_the_convolution_and_the_residual_before_it(seed, read_again):
+    def bottleneck(x, narrow, middle, widen):
+        summed = F.conv2d(F.conv2d(F.conv2d(x, narrow).relu(), middle, padding=1).relu(), widen) + x
+        return summed.relu() - summed if read_again else summed.relu()
+
+    torch.manual_seed(seed)
+    model = Formula(bottleneck, (64, 128, 1, 1), (64, 64, 3, 3), (128, 64, 1, 1))
+    assert rewrite(model, torch.randn(1 + seed, 128, 13, 14 + seed))["epilogue"] == (2 if read_again else 4)

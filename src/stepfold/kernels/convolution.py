@@ -54,6 +54,7 @@ def convolve(
     norm: Tensor | None = None,
     activate: bool = False,
     addend: Tensor | None = None,
+    activation: str = "none",
 ) -> Tensor:
     """Convolve `silu(x * scale + shift)` by scheme `index`, giving a result of `shape`.
 
@@ -72,7 +73,7 @@ def convolve(
         + (9 * _CHUNK + _MAX_PATCH) * _PATCH_CHUNK
     )
     out, scratch = buffers.empty((batch, rows, columns, outputs)), buffers.empty((threads * size,))
-    epilogue, _alive = describe(out, bias, "none", None, None if addend is None else addend.permute(0, 2, 3, 1))
+    epilogue, _alive = describe(out, bias, activation, None, None if addend is None else addend.permute(0, 2, 3, 1))
     step = tile // 2 if scheme.upsamples else tile * stride
     _convolve(
         threads,

@@ -27,7 +27,7 @@ from stepfold.kernels.simd import (
     transpose,
 )
 
-ACTIVATIONS = ("none", "silu", "gelu_tanh", "gelu")
+ACTIVATIONS = ("none", "silu", "gelu_tanh", "gelu", "relu")
 LINE = 16  # floats in a cache line
 
 
@@ -138,7 +138,7 @@ def _gelu(x: Any) -> Any:
 
 @helper
 def finish(source: int, row: int, count: int, column: int, vectors: int, epilogue: tuple[int, ...]) -> None:
-    """Write `count` rows of a panel out as `activation(source + bias) * factor + addend`.
+    """Write `count` rows of a panel out as `activation(source + bias) * factor + addend`. A ReLU comes last instead.
 
     A factor or addend has one row for every `group` rows of the result. An address of 0 stands for none.
     """
@@ -161,7 +161,7 @@ def finish(source: int, row: int, count: int, column: int, vectors: int, epilogu
                 value = value * load(factors + j)
             if addend:
                 value = value + load(addends + j)
-            store(target + j, value)
+            store(target + j, maximum(splat(0), value) if activation == 4 else value)
         source += PANEL
 
 

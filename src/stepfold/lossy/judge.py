@@ -10,6 +10,7 @@ from typing import Any
 from stepfold.lossy.quality import Item, compare, holds, items_in
 from stepfold.settling import perform
 from stepfold.stage import Shortcut, Stage, standing_aside
+from stepfold.timing import Stopwatch
 
 
 class OutOfTime(Exception):
@@ -83,7 +84,7 @@ class Judge:
         for stage in self.stages:  # A seed comes round many times here, and must cost what a new one would.
             if stage.tuner:
                 stage.tuner.checker.engines.forget_requests()
-        start = time.perf_counter()
-        with standing_aside() if eager else contextlib.nullcontext():
-            items = items_in(perform(self._run, seed))
-        return items, time.perf_counter() - start
+        weights = [tensor for stage in self.stages if stage.tuner for tensor in stage.tuner.tracker.tensors()[:1]]
+        with standing_aside() if eager else contextlib.nullcontext(), Stopwatch(weights) as watch:
+            output = perform(self._run, seed)
+        return items_in(output), watch.seconds

@@ -19,7 +19,7 @@ from stepfold.lossy.recording import Observer, Recorder
 from stepfold.lossy.reuse import CUTS, Reuse, Schedule
 from stepfold.lossy.sensitivity import narrowings
 from stepfold.lossy.shortcut import Agreement, Shortcut
-from stepfold.lossy.variants import Variants, step_graph
+from stepfold.lossy.variants import Variants, narrow_backend, step_graph
 from stepfold.passes.deep import find_cut
 from stepfold.passes.precision import Narrowing, formats
 from stepfold.stage import Stage
@@ -122,8 +122,8 @@ class Search:
         examples = self._recorders[stage].examples
         plan = examples[0][0].route.plan
         kinds = [kind for kind in formats(plan.device) if kind in self._methods]
-        # Narrow layers run on torch's kernels, which whoever named another runtime did not ask for.
-        if not kinds or plan.options.backend not in ("auto", "torch", *["inductor"] * (plan.device.type == "cuda")):
+        # Narrow layers have one backend, which whoever named another runtime did not ask for.
+        if not kinds or plan.options.backend not in ("auto", narrow_backend(plan.device)):
             return
         self._judge.check_time()
         with _calibrating():

@@ -10,6 +10,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ SAMPLES = "samples"  # the series of the samples that gave the kept results
 
 @dataclass(eq=False)
 class Track:
-    conditioning: list[Hashable]
+    conditioning: list[Tensor | float]
     sample: Tensor
     step: int = 0
     moved: float = 0.0  # the sample's latest move, as a share of its size
@@ -40,13 +41,14 @@ class Tracks(threading.local):
     def follow(self, call: Call) -> Track | None:
         """Return the call's track, moved on to its step, or None if the call is off the schedule."""
         layout = self._layout
-        tick, conditioning = text_digest(read(call, layout.clock)), read(call, layout.conditioning)
+        tick, inputs = text_digest(read(call, layout.clock)), [*call.tensors, *call.numbers]
+        conditioning: list[Any] = [inputs[i] for i in layout.conditioning]
         sample = call.tensors[layout.sample].detach().clone()
         waiting = [
             (track.step, _distance(sample, track.sample), track)
             for track in self._tracks
             if track.outputs and layout.ticks[track.step + 1 : track.step + 2] == (tick,)
-            if track.conditioning == conditioning
+            if all(map(_equal, track.conditioning, conditioning))
         ]
         near = [item for item in waiting if item[1] <= (self._reach[item[0] + 1] if self._reach else math.inf)]
         if near:
@@ -57,13 +59,18 @@ class Tracks(threading.local):
             self._tracks = []  # A finer schedule would meet this one again, and must not take it up.
             return None
         self._tracks = [track for track in self._tracks if track.step == 0][1 - _MAX_TRACKS :]
-        self._tracks.append(Track(conditioning, sample))
+        self._tracks.append(Track([x.clone() if isinstance(x, Tensor) else x for x in conditioning], sample))
         return self._tracks[-1]
 
     def leader(self, track: Track) -> Track | None:
         """Return the branch that has just taken this step on the same sample, if guidance makes a call for each."""
         others = (item for item in self._tracks if item.outputs and item.step == track.step)
         return next((item for item in others if torch.equal(item.sample, track.sample)), None)
+
+
+def _equal(kept: Any, given: Any) -> bool:
+    """Compare tensors where they are. A digest would bring a long prompt to the host at every step."""
+    return bool(torch.equal(kept, given) if isinstance(kept, Tensor) else kept == given)
 
 
 def _distance(sample: Tensor, earlier: Tensor) -> float:

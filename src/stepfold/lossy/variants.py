@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 from torch.fx import Graph
 
@@ -107,9 +108,7 @@ class Variants:
         else:
             give_features(graph, cuts)
         part = Part("step", graph, narrow_bytes=narrow_layers(graph, self.narrowing))
-        backend = plan.choices[plan.step].backend
-        if part.narrow_bytes and (backend, plan.device.type) != ("inductor", "cuda"):
-            backend = "torch"
+        backend = narrow_backend(plan.device) if part.narrow_bytes else plan.choices[plan.step].backend
         engine = self.stage.tuner.checker.engines.candidate(plan, part, backend, {}, step_weights(self.stage, run))
         # A shallow step's result depends on the features too, and a step that gives them never meets an input twice.
         skipped = int((1 - cuts[0].share) * run.route.work[-1]) if shallow else 0
@@ -124,6 +123,11 @@ def _on_step_inputs(run: Run, variant: _Variant, features: Sequence[Tensor]) -> 
         return variant.engine(*map(values.__getitem__, variant.part.reads))
 
     return engine
+
+
+def narrow_backend(device: torch.device) -> str:
+    """On a GPU, converting a layer's input costs more than fp8 saves, unless it is fused."""
+    return "inductor" if device.type == "cuda" else "torch"
 
 
 def step_graph(run: Run) -> Graph:

@@ -1,6 +1,7 @@
 """Do the elementwise work that follows a kernel as the kernel writes its result: activation, then gate, then residual.
 
-Each step must be the only reader of the one before, and its other operand must broadcast by whole rows.
+A ReLU comes after those instead. Each step must be the only reader of the one before, and its other operand must
+broadcast by whole rows.
 """
 
 import operator
@@ -8,12 +9,12 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from stepfold.graph import arguments, aten, calls, emit, spec, substitute
+from stepfold.graph import arguments, aten, calls, emit, prune, spec, substitute
 from stepfold.kernels.convolution import convolve
 from stepfold.kernels.layer_norm import layer_norm
 from stepfold.kernels.linear import linear
 from stepfold.kernels.narrow import narrow_linear
-from stepfold.lowering.layers import is_plain, nodes_calling
+from stepfold.lowering.layers import is_plain, nodes_calling, permuted
 
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
@@ -56,15 +57,38 @@ def fuse_epilogues(graph: Graph) -> int:
     count = 0
     for node in [node for node in graph.nodes if calls(node, linear, narrow_linear, layer_norm, convolve)]:
         steps = ("addend",) if node.target is convolve else ("activation", "factor", "addend")
+        _rectify_before_permuting(node)
         for name in steps:
             reader = _only_reader(node)
-            operand = _activation(reader) if name == "activation" else _operand(node, reader, name)
-            if operand:
-                node.kwargs = {**node.kwargs, name: operand}
-                reader.prepend(node)
-                substitute(reader, node)
-                count += 1
+            count += _absorb(node, name, _activation(reader) if name == "activation" else _operand(node, reader, name))
+        if "activation" not in node.kwargs and calls(_only_reader(node), aten.relu.default):
+            count += _absorb(node, "activation", "relu")
     return count
+
+
+def _absorb(kernel: Node, name: str, operand: Any) -> bool:
+    if operand:
+        reader, kernel.kwargs = _only_reader(kernel), {**kernel.kwargs, name: operand}
+        reader.prepend(kernel)
+        substitute(reader, kernel)
+    return bool(operand)
+
+
+def _rectify_before_permuting(kernel: Node) -> None:
+    """A 1x1 convolution is a linear layer and a permutation. Move a ReLU, and a residual before it, in between."""
+    view = _only_reader(kernel)
+    if not calls(view, aten.permute.default) or tuple(view.args[1]) != (0, 3, 1, 2):
+        return
+    last, residuals = _only_reader(view), []
+    if calls(last, aten.add.Tensor) and not last.kwargs:
+        residuals = [item for item in last.args if item is not view and is_plain(item) and spec(item) == spec(view)]
+        last = _only_reader(last) if residuals else None
+    if calls(last, aten.relu.default):
+        value, like = kernel, spec(kernel)
+        for item in residuals:
+            value = emit(last, aten.add.Tensor, value, permuted(last, item, (0, 2, 3, 1)), like=like)
+        substitute(last, permuted(last, emit(last, aten.relu.default, value, like=like), view.args[1]))
+        prune(kernel.graph)
 
 
 def _only_reader(node: Node) -> Any:
