@@ -1,9 +1,11 @@
 """The manual's examples run, on tiny models in place of those that they name, and its links lead somewhere."""
 
 import re
+from types import SimpleNamespace
 
 import diffusers
 import pytest
+from fake_nitrogen import NitroGen, inputs
 from helpers import ROOT
 from pipelines import PIPELINES
 from safetensors.torch import save_file
@@ -27,7 +29,13 @@ def shrunk(code):
 
 def tiny_ddpm(_name):
     unet = diffusers.UNet2DModel(
-        8, down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], block_out_channels=[32], layers_per_block=1
+        32,
+        down_block_types=["DownBlock2D"],
+        up_block_types=["UpBlock2D"],
+        block_out_channels=[8],
+        layers_per_block=1,
+        norm_num_groups=4,
+        add_attention=False,
     )
     return diffusers.DDIMPipeline(unet.eval(), diffusers.DDIMScheduler())
 
@@ -38,6 +46,13 @@ def tiny_sd(_name):
     return pipe
 
 
+def readers_policies():
+    """What that page takes the reader to have already."""
+    model, policy = NitroGen().eval(), NitroGen().eval()
+    session = SimpleNamespace(model=model, predict=lambda _: model.get_action(inputs(0)), reset=lambda: None)
+    return {"session": session, "policy": policy, "frame": inputs(1)}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -45,7 +60,7 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setattr(diffusers.StableDiffusionPipeline, "from_pretrained", tiny_sd)
     monkeypatch.setattr(backends, "_registered", {})
     monkeypatch.setattr(planning, "_SAMPLES", 3)
-    names, calls = {"__name__": "example"}, []
+    names, calls = {"__name__": "example"} | (readers_policies() if page.stem == "policies" else {}), []
     count = stepfold.stage.Stage._count_run
     monkeypatch.setattr(stepfold.stage.Stage, "_count_run", lambda *args: calls.append(count(*args)))
     for code in examples(page):

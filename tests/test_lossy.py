@@ -253,5 +253,5 @@ def test_forecasts_extrapolate_and_schedules_compute_where_the_series_turns(seed
     weights, residual = forecaster.fit(6, [4, 2])
     assert weights == pytest.approx([2, -1], abs=0.05) and residual < 0.01
     schedules = forecaster.schedules(np.ones(16))
-    assert [sum(item) for item in schedules] == list(range(3, 16))
-    assert all(item[0] and item[9] for item in schedules[2:])
+    assert [sum(item) for item in schedules] == list(range(2, 16))
+    assert all(item[0] and item[9] for item in schedules[3:])

@@ -95,7 +95,7 @@ class Forecaster:
     def _errors(self) -> list[list[np.ndarray]]:
         """The errors inside each gap, as if the gaps before it had been as long."""
         count = self.series.steps
-        longest = min(_LONGEST_GAP, max(6, count // 6))
+        longest = min(_LONGEST_GAP, max(8, count // 4))
 
         def inside(start: int, gap: int) -> np.ndarray:
             earlier = sorted({max(0, start - i * gap) for i in range(self.depth)}, reverse=True)
