@@ -63,7 +63,7 @@ def test_one_program_serves_every_layout_game_and_embodiment(model):
     with torch.enable_grad():
         for seed, layout in enumerate(layouts):
             agree(fast, reference, lambda m: frame(m, seed, **layout), 1e-5)
-    assert (only(fast).name, only(fast).engine_calls, only(fast).builds) == (LOOP, len(layouts), 1)
+    assert (only(fast).name, only(fast).engine_calls, only(fast).checks) == (LOOP, len(layouts), 1)
 
 
 def test_batches(model):

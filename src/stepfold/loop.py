@@ -16,12 +16,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stepfold import readback
-from stepfold.calls import copy_call
+from stepfold.calls import Call, copy_call
 from stepfold.capture.repeats import Repeats
 from stepfold.checking import Pending
 from stepfold.errors import StageError, summarise
+from stepfold.family import Family
 from stepfold.graph import Spec
 from stepfold.options import Options
+from stepfold.passes.dependence import Role
+from stepfold.roles import History
 from stepfold.route import Run
 from stepfold.stage import Stage, _context, standing_aside
 from stepfold.timing import RandomState
@@ -118,12 +121,33 @@ class _Reference:
 
     traceable: _Traceable
 
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.traceable.method
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _NOISE not in kwargs:
+            return self.__wrapped__(*args, **kwargs)
         noise = kwargs.pop(_NOISE)
         try:
             return _with_noise(self.traceable.method, _GivenNoise(noise, RandomState([noise]).is_current), args, kwargs)
         except Exception as error:  # The method will run again as written, and raise for itself if it still must.
             raise _Declined(delegate=False) from error
+
+
+class _SteadyTuner(Tuner):
+    """To plan so long a program again, or to try another backend on it, would stall a game for many seconds."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.checker.foresight = 0.0  # `warmup` raises it for a while.
+
+    def _new_family(self, identity: tuple[Any, ...], call: Call) -> Family:
+        """Ids and masks are the conditioning, whatever later calls show."""
+        family, ids = super()._new_family(identity, call), [not tensor.is_floating_point() for tensor in call.tensors]
+        family.roles = {f"input_{i}": Role.CONDITIONING for i, is_id in enumerate(ids) if is_id}
+        family.history = History(call, wanted=False)
+        return family
 
 
 class Loop(Stage):
@@ -194,8 +218,7 @@ class Loop(Stage):
         if self.tuner is None or on_host != self._on_host:
             # To look for repeated inputs on a GPU is to wait for them, and to cut the program is a second launch.
             options = self.options if on_host else replace(self.options, skip=self.options.skip | {"reuse"})
-            self.tuner, self._on_host = Tuner(self.module, self.method, options, self.tally), on_host
-            self.tuner.checker.foresight = 0.0  # A trial of so long a program would stall a game for minutes.
+            self.tuner, self._on_host = _SteadyTuner(self.module, self.method, options, self.tally), on_host
         verdict = super()._route(args, kwargs)
         return replace(verdict, delegate=True) if isinstance(verdict, Decline) and verdict.reason else verdict
 
