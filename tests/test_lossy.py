@@ -130,6 +130,7 @@ def test_the_exact_plan_stays_if_nothing_meets_the_floor_or_time_runs_out():
         fast, reference, report = planned(**options)
         assert not report.lossy.methods and reason in report.lossy.reason and "The exact plan stays" in str(report)
         agree(fast, reference, lambda model: request(model, 50))
+        assert reason in str(stepfold.report(fast))
 
 
 def test_a_run_that_ignores_its_seed_gets_no_plan():

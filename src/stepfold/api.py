@@ -97,15 +97,14 @@ def warmup(
     allowed = _as_set(methods)
     if unknown := allowed.difference(lossy.METHODS):
         raise UsageError(f"there is no lossy method {min(unknown)!r}; choose from {', '.join(lossy.METHODS)}")
-    for stage in stages():
-        stage.shortcut = None
+    planning.remove(stages())
     error, psnr, note = settling.settle(stages, run)
-    found = None
     if min_psnr is not None:
         goal = planning.Goal(min_psnr, search_seconds or planning.DEFAULT_SECONDS, allowed)
-        found, lossy_error = planning.plan(stages(), run, goal, psnr)
-        error, psnr = (error, psnr) if found.worst_psnr is None else (lossy_error, found.worst_psnr)
-    return replace(report(target), error=error, psnr=psnr, note=note, lossy=found)
+        lossy_error = planning.plan(stages(), run, goal, psnr)
+        if (found := planning.current(stages())) and found.worst_psnr is not None:
+            error, psnr = lossy_error, found.worst_psnr
+    return replace(report(target), error=error, psnr=psnr, note=note)
 
 
 def report(target: Any) -> Report:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stepfold import __version__, machine
 from stepfold.lossy.judge import Judge, OutOfTime, Trial
@@ -30,6 +31,8 @@ _SAMPLES, _FEWEST_SEEDS = 16, 3
 _REQUESTS_PER_SEED = 10
 _LEAST_SPEEDUP = 1.03
 
+_reports: WeakKeyDictionary[Stage, LossyReport] = WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -42,8 +45,8 @@ class _NoPlan(Exception):
     """Says why the exact plan stays."""
 
 
-def plan(stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, exact: float) -> tuple[LossyReport, float]:
-    """Leave the stages with a lossy plan, if one holds. Return its report and its worst relative error.
+def plan(stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, exact: float) -> float:
+    """Leave the stages with a lossy plan, if one holds. Return its worst relative error; `current` has the rest.
 
     `exact` is the PSNR of the exact engines, which stand in for the slower original if it is ample.
     """
@@ -62,15 +65,21 @@ def plan(stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, exact: 
     finally:
         planner.judge.install(shortcuts)
     report.seconds = time.monotonic() - planner.start
-    for shortcut in shortcuts.values():
-        shortcut.agreement.report = report
-    return report, error
+    _reports.update(dict.fromkeys(stages, report))
+    return error
+
+
+def remove(stages: Sequence[Stage]) -> None:
+    for stage in stages:
+        stage.shortcut = None
+        _reports.pop(stage, None)
 
 
 def current(stages: Sequence[Stage]) -> LossyReport | None:
-    """Return the report of the plan that is in place, with the reason if the latest request did not match it."""
-    agreements = (stage.shortcut.agreement for stage in stages if isinstance(stage.shortcut, Shortcut))
-    return next((replace(item.report, reason=item.idle) for item in agreements if item.report), None)
+    """Return the latest search's report, with the reason if the latest request did not match its plan."""
+    report = next((_reports[stage] for stage in stages if stage in _reports), None)
+    idle = next((stage.shortcut.agreement.idle for stage in stages if isinstance(stage.shortcut, Shortcut)), None)
+    return report and replace(report, reason=report.reason or idle)
 
 
 class _Planner:

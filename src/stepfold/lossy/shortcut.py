@@ -11,7 +11,6 @@ from stepfold.lossy.layout import Layout, weights_of
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.tracks import SAMPLES, Track, Tracks
 from stepfold.lossy.variants import Variants
-from stepfold.reports import LossyReport
 from stepfold.route import Run
 
 
@@ -25,7 +24,6 @@ class Agreement:
     """The stages of one plan, in the order of a request. If one no longer matches, those that can tell stop too."""
 
     shortcuts: list["Shortcut"] = field(default_factory=list)
-    report: LossyReport | None = None
     idle: str | None = None  # the latest reason, in any thread
     misses: int = 0
     _mismatches: _Mismatches = field(default_factory=_Mismatches)
