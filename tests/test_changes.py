@@ -177,3 +177,12 @@ def test_size_guards_are_enforced():
         for x in torch.randn(2, rows, 8):
             agree(fast, reference, lambda m, x=x: m(x))
     assert only(fast).builds == 4
+
+
+def test_a_value_that_moves_to_another_tuple_key_is_noticed():
+    fast, reference = pair(Function(lambda m, x: m.layer(x) * m.gains.get(("up", 1), 1.0), gains={("up", 0): 3.0}))
+    x = torch.randn(2, 8)
+    first = agree(fast, reference, lambda model: model(x))
+    for model in (fast, reference):
+        model.gains["up", 1] = model.gains.pop(("up", 0))
+    assert torch.allclose(agree(fast, reference, lambda model: model(x)), 3 * first)

@@ -125,7 +125,7 @@ class Walk:
         for key, value in items:
             if key in _IGNORED:
                 continue
-            self.tokens.append(key if isinstance(key, CONSTANTS) else type(key))
+            self.tokens.append(_key_token(key))
             here = f"{path}.{key}" if key != "_modules" else path
             if type(value) is int or isinstance(value, float):
                 if here in self._loose or (dials and type(value) is float):
@@ -212,6 +212,12 @@ class Walk:
             self.cells.append((functools.partial(get, owner, name), value))
             self.reachable_from_outside |= isinstance(value, (nn.Module, types.MethodType))
             self._items(get, [(name, value)], path, False)
+
+
+def _key_token(key: Any) -> object:
+    if isinstance(key, CONSTANTS):
+        return key
+    return tuple(map(_key_token, key)) if isinstance(key, tuple) else type(key)
 
 
 def _is_registry(table: dict[Any, Any]) -> bool:
