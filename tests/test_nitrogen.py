@@ -115,7 +115,7 @@ def test_edits_to_weights_steps_and_code_take_effect(model, monkeypatch):
 
 
 def test_a_hook_is_called_at_every_step_until_it_is_removed(model):
-    fast, reference = pair(model)
+    fast, reference = pair(model, backend="torch")
     frame(fast, 0)
     hooks = [m.model.register_forward_hook(lambda _, args, output: 2 * output) for m in (fast, reference)]
     falls_back(fast, reference, "forward hook")
@@ -187,7 +187,7 @@ class EditsContext(NitroGen):
     ],
 )
 def test_a_subclass_that_the_program_cannot_follow_runs_by_submodule(kind, reason):
-    falls_back(*pair(kind(), strict=kind is not EditsContext), reason)
+    falls_back(*pair(kind(), backend="torch", strict=kind is not EditsContext), reason)
 
 
 def test_an_edit_to_the_layout_that_the_first_call_would_not_show(monkeypatch):
@@ -198,7 +198,7 @@ def test_an_edit_to_the_layout_that_the_first_call_would_not_show(monkeypatch):
 
     edited.__qualname__ = written.__qualname__
     monkeypatch.setattr(NitroGen, "prepare_input_embs", edited)
-    falls_back(*pair(NitroGen()), "has changed")
+    falls_back(*pair(NitroGen(), backend="torch"), "has changed")
 
 
 class Steered(Mixer):
@@ -247,7 +247,7 @@ def test_an_override_that_leaves_gradients_on_runs_by_submodule():
             return super().get_action(data)
 
     with torch.enable_grad():
-        falls_back(*pair(Plain()), "gradients are on")
+        falls_back(*pair(Plain(), backend="torch"), "gradients are on")
 
 
 def test_on_a_stand_in_gpu_a_frame_is_one_replay_and_no_value_is_read(model, graphs, monkeypatch):  # noqa: F811
