@@ -106,7 +106,7 @@ class _Planner:
         count = max(_FEWEST_SEEDS, min(math.ceil(_SAMPLES / each), affordable))
         search.seeds = [*seeds, *self._new_seeds(count - len(seeds))]
         # Enough to confirm a choice, and to step back and confirm again.
-        self.judge.reserve = min(goal.seconds / 3, 4 * count * self.judge.request_seconds)
+        self.judge.reserve = min(goal.seconds / 2, 5 * count * self.judge.request_seconds)
         finished = False
         with contextlib.suppress(OutOfTime):
             search.run()
@@ -145,7 +145,7 @@ class _Planner:
             self._say(f"held-back seeds: worst {min(held.samples):.1f} dB, {'kept' if good else 'stepping back'}")
             if good:
                 return shortcuts, held
-            search.seeds = [*reversed(held.scores), *search.seeds]
+            search.seeds = [*sorted(held.scores, key=lambda seed: min(held.scores[seed]))[:2], *search.seeds][:count]
             if not search.retreat():
                 break
         raise _NoPlan("no lossy method that is faster keeps to it")
