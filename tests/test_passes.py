@@ -8,7 +8,7 @@ from helpers import error, only, pair, python
 from torch import nn
 from torch.nn import functional as F
 
-from stepfold import kernels
+from stepfold import kernels, machine
 from stepfold.graph import aten, placeholders, source
 from stepfold.graph_json import from_json, to_json
 
@@ -255,3 +255,19 @@ def test_a_relu_joins_the_convolution_and_the_residual_before_it(seed, read_agai
     torch.manual_seed(seed)
     model = Formula(bottleneck, (64, 128, 1, 1), (64, 64, 3, 3), (128, 64, 1, 1))
     assert rewrite(model, torch.randn(1 + seed, 128, 13, 14 + seed))["epilogue"] == (2 if read_again else 4)
+
+
+@needs_kernels
+def test_a_layer_that_runs_many_times_is_packed_once_within_the_budget(monkeypatch):
+    def loop(x, weight):
+        for _ in range(6):
+            x = F.linear(x, weight).tanh()
+        return x
+
+    module = Formula(loop, (512, 512))
+    monkeypatch.setitem(machine.FLOORS, "default", 2**21)
+    fast, reference = pair(module, backend="torch")
+    x = torch.randn(18, 512)
+    assert error(fast(x), reference(x)) < 2e-5
+    assert 2**20 <= only(fast).extra_bytes < 1.2 * 2**20
+    assert only(fast).passes["linear"] == 6

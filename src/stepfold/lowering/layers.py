@@ -1,6 +1,6 @@
 """Each layer can run in several forms, which trade memory for time. Choose the fastest set that fits the budget."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,7 +43,12 @@ def choose_forms(graph: Graph, layers: list[Layer], budget: int) -> Counter[str]
     fixed, kernels = weights_only(graph), {layer.node for layer in layers}
     others = frontier(fixed, [node for node in graph.nodes if node not in fixed and node not in kernels])
     budget = int(0.99 * budget) - sum(spec(node).nbytes for node in others if is_computed(node))
-    options = [_with_memory(layer) for layer in layers]
+    # The steps of a loop run the same layer. It takes its memory once, and saves time at each.
+    alike: dict[Any, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        alike[layer.node.args[1], repr(layer.forms)].append(layer)
+    groups = [sorted(group, key=lambda layer: layer.node) for group in alike.values()]
+    options = [_with_memory(group[0], len(group)) for group in groups]
 
     def cheapest(price: float) -> list[Form]:
         return [min(forms, key=lambda form: form.cost + price * form.nbytes) for forms in options]
@@ -58,26 +63,29 @@ def choose_forms(graph: Graph, layers: list[Layer], budget: int) -> Counter[str]
     for i, faster in enumerate(cheapest(low)):
         if (extra := faster.nbytes - chosen[i].nbytes) <= spare:
             chosen[i], spare = faster, spare - extra
-    for layer, form in zip(layers, chosen, strict=True):
-        _apply(layer.node, form)
+    for group, form in zip(groups, chosen, strict=True):
+        nodes = [layer.node for layer in group]
+        for sharing in [[node] for node in nodes] if form.transient else [nodes]:
+            _apply(sharing, form)
     prune(graph)
     return Counter(label for form in chosen for label in form.labels)
 
 
-def _with_memory(layer: Layer) -> list[Form]:
+def _with_memory(layer: Layer, runs: int) -> list[Form]:
     """Say what each form keeps, and offer each that keeps anything without keeping it too."""
     weight: Any = layer.node.args[1]
     forms = []
     for form in layer.forms:
         own = spec(weight).nbytes if is_computed(weight) or is_strided(weight) else 0
         nbytes = spec(weight).reshaped(*form.shape).nbytes if form.prepare else own
-        forms.append(replace(form, nbytes=nbytes))
+        forms.append(replace(form, cost=runs * form.cost, nbytes=nbytes))
         if nbytes:
-            forms.append(replace(form, cost=form.cost + _REMAKE * max(nbytes, own), transient=True))
+            forms.append(replace(form, cost=runs * (form.cost + _REMAKE * max(nbytes, own)), transient=True))
     return forms
 
 
-def _apply(node: Node, form: Form) -> None:
+def _apply(nodes: list[Node], form: Form) -> None:
+    node = nodes[0]
     weight: Any = node.args[1]
     if form.prepare:
         function, *rest = form.prepare
@@ -85,8 +93,9 @@ def _apply(node: Node, form: Form) -> None:
     elif is_strided(weight):
         weight = emit(node, aten.clone.default, weight, memory_format=torch.contiguous_format, like=spec(weight))
     weight.meta[TRANSIENT] = form.transient
-    node.update_arg(1, weight)
-    node.kwargs = {**node.kwargs, **form.settings}
+    for node in nodes:
+        node.update_arg(1, weight)
+        node.kwargs = {**node.kwargs, **form.settings}
 
 
 def is_strided(weight: Node) -> bool:
