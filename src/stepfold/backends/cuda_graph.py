@@ -138,9 +138,10 @@ def _waits(run: Callable[[], object]) -> bool:
 
 def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | None":
     graph, sibling, collecting = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None), gc.isenabled()
+    pool = sibling.pool() if sibling else None
     gc.disable()  # Freeing another graph is not allowed during a capture.
     try:
-        with torch.cuda.graph(graph, sibling and sibling.pool(), lane.stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, lane.stream, capture_error_mode="thread_local"):
             run()
     except RuntimeError:
         _abandoned.append(graph)

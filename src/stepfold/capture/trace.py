@@ -79,7 +79,7 @@ def _trace(
         graph, shapes, size_guards = convert(program, list(examples), walk.tensors)
     finally:  # Export's garbage lingers, and must not keep a weight's memory from being freed.
         for example in weights.values():
-            example.set_()
+            example.set_()  # type: ignore[call-overload]
     expand(graph)
     return Capture(to_json(graph), shapes[: len(inputs)], size_guards, tuple(guards))
 
@@ -95,4 +95,5 @@ def _weight_example(tensor: Tensor) -> Tensor:
     if tensor.is_cpu or tensor.untyped_storage().nbytes() < tensor.nbytes:
         return _example(tensor)
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), 0, tensor.shape)
+        example: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return example.set_(tensor.untyped_storage(), 0, tensor.shape)
