@@ -1,9 +1,13 @@
+import gc
 import os
 
 import pytest
 import torch
 
 import stepfold.backends  # noqa: F401 - turns the runtimes' telemetry off before any test imports one
+
+# Captures make millions of objects, and at the default threshold a worker keeps searching them all.
+gc.set_threshold(100_000)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
