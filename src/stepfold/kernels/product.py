@@ -62,9 +62,11 @@ def _write_tile(emit: Emitter, height: int, width: int, *operands: Any) -> None:
         for j in range(VECTORS // 2):
             emit.prefetch(emit.offset(upcoming, LINE, j))
         along = builder.mul(index, a_step)
-        # The rows below are next: each step asks for a piece of one of them.
-        below = builder.mul(builder.add(builder.and_(index, INT(7)), INT(height)), a_row)
-        emit.prefetch(builder.gep(a, [builder.add(below, along)]))
+        # The rows below are next: each step asks for a piece of one of them. With AVX2 that gains nothing, and where
+        # rows are 4 KiB apart it drives the present ones out of the cache and halves the speed.
+        if LANES > 8:
+            below = builder.mul(builder.add(builder.and_(index, INT(7)), INT(height)), a_row)
+            emit.prefetch(builder.gep(a, [builder.add(below, along)]))
         for i, row in enumerate(rows):
             value = emit.splat(builder.load(builder.gep(row, [along])))
             for j, column in enumerate(columns):
