@@ -27,6 +27,8 @@ from stepfold.kernels.simd import (
 # oneDNN has fast kernels only for unsigned activations.
 _ZERO_POINT = 128
 _TINY = 1e-30
+# An int8 layer runs as a 1x1 convolution: with AVX2, oneDNN's matrix product packs the weights again at each call.
+_POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # stride, padding, dilation, groups
 
 
 def weight_scales(weight: Tensor, smoothing: Tensor) -> Tensor:
@@ -35,10 +37,11 @@ def weight_scales(weight: Tensor, smoothing: Tensor) -> Tensor:
     return (weight / smoothing).abs().amax(1).clamp_min(_TINY) / largest
 
 
-def pack_int8(weight: Tensor, smoothing: Tensor, scales: Tensor) -> Tensor:
+def pack_int8(weight: Tensor, smoothing: Tensor, scales: Tensor, rows: int) -> Tensor:
     """The weights make up for `smoothing`, which multiplies the inputs."""
     rounded = (weight / smoothing / scales[:, None]).round().to(torch.int8)
-    return torch.ops.onednn.qlinear_prepack(rounded.contiguous(), None)  # type: ignore[no-any-return]
+    kernels, image = rounded.contiguous()[:, :, None, None], [1, weight.shape[1], 1, rows]
+    return torch.ops.onednn.qconv_prepack(kernels, scales, 1.0, _ZERO_POINT, *_POINTWISE, image)  # type: ignore[no-any-return]
 
 
 def pack_bf16(weight: Tensor, rows: int) -> Tensor:
@@ -68,9 +71,11 @@ def narrow_linear(
     if scales is None:
         out = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "").float()
     else:
-        out = torch.ops.onednn.qlinear_pointwise.default(
-            x, 1.0, _ZERO_POINT, weight, scales, _no_offsets(len(scales)), None, 1.0, 0, torch.float32, "none", [], ""
+        image, offsets = x.view(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2), _no_offsets(len(scales))
+        out = torch.ops.onednn.qconv_pointwise.default(
+            image, 1.0, _ZERO_POINT, weight, scales, offsets, None, *_POINTWISE, 1.0, 0, torch.float32, "none", [], ""
         )
+        out = out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
     out = out.contiguous()
     epilogue, _alive = describe(out, bias, activation, factor, addend)
     _finish(threads_for(out), out.numel() // out.shape[-1], at(row_scales), *epilogue)

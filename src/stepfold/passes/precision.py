@@ -127,7 +127,7 @@ def emit_narrow(node: Node, x: Node, kind: str, peaks: Sequence[int], shared: di
     # A channel that calibration saw as nearly silent must not be amplified without bound.
     smoothing = constant(sizes.clamp_min(sizes.median() / 4).rsqrt())
     scales = once(weight_scales, weight, smoothing, like=spec(weight).reshaped(outputs))
-    packed = once(pack_int8, weight, smoothing, scales, like=replace(spec(weight), dtype=torch.int8))
+    packed = once(pack_int8, weight, smoothing, scales, rows, like=replace(spec(weight), dtype=torch.int8))
     pair = once(quantise, x, smoothing, like=None)
     narrow = once(operator.getitem, pair, 0, like=replace(spec(x), dtype=torch.uint8))
     row_scales = once(operator.getitem, pair, 1, like=spec(x).reshaped(rows))
