@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from helpers import Denoiser, Function, agree, error, only, pair, sample, stages
 from torch import nn
 
 import stepfold
-from stepfold import backends, machine, trials
+from stepfold import backends, machine, timing, trials
 from stepfold.backends import aten
 from stepfold.kernels import convolution
 
@@ -172,6 +173,20 @@ def test_auto_keeps_the_winner_of_a_trial_and_remembers_it(monkeypatch):
         agree(fast, reference, lambda model: model(torch.ones(2, 8)))
         assert (only(fast).backend, only(fast).builds) == ("onnxruntime", builds)
         assert only(fast).trials["step: onnxruntime"] == "1000.00 ms"
+
+
+def test_a_race_does_not_charge_a_runtime_for_the_last_ones_spinning_threads(monkeypatch):
+    now, ran = [0.0], [None]
+
+    def runtime(seconds):
+        def call():
+            now[0] += seconds + 0.005 * (ran[0] is not call)
+            ran[0] = call
+
+        return call
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    assert timing.race([runtime(0.012), runtime(0.009)], []) == pytest.approx([0.012, 0.009])
 
 
 def test_auto_keeps_the_original_where_that_is_faster(monkeypatch):

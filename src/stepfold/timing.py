@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_TURN_CALLS, _TURN_SECONDS = 5, 0.05
+
 
 def _accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
     return {tensor.device for tensor in tensors if not tensor.is_cpu}
@@ -35,13 +37,21 @@ class Stopwatch:
 
 
 def race(contenders: list[Callable[[], object]], tensors: list[Tensor], budget: float = 1.0) -> list[float]:
-    """Return each contender's median seconds, over two to seven interleaved rounds."""
+    """Return each contender's median seconds, over two to seven interleaved rounds.
+
+    A runtime's threads spin on after its call, and slow the next contender's. So a short call is repeated in its turn,
+    and only the last time counts.
+    """
     samples: list[list[float]] = [[] for _ in contenders]
-    while len(samples[0]) < 2 or (len(samples[0]) < 7 and sum(map(sum, samples)) < budget):
+    start = time.perf_counter()
+    while len(samples[0]) < 2 or (len(samples[0]) < 7 and time.perf_counter() - start < budget):
         for contender, times in zip(contenders, samples, strict=True):
-            with Stopwatch(tensors) as watch:
-                contender()
-            times.append(watch.seconds)
+            turn: list[float] = []
+            while len(turn) < _TURN_CALLS and sum(turn) < _TURN_SECONDS:
+                with Stopwatch(tensors) as watch:
+                    contender()
+                turn.append(watch.seconds)
+            times.append(turn[-1])
     return list(map(statistics.median_low, samples))
 
 
