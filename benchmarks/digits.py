@@ -13,7 +13,7 @@ from torch import Tensor, nn
 SIZE, CLASSES = 16, 10
 GUIDANCE = 2.0
 _TOKENS, _TIME_SCALE = 4, 1000
-_UPDATES, _BATCH, _RATE, _DROPPED = 2000, 96, 1e-3, 0.15
+_UPDATES, _BATCH, _RATE, _DROPPED = 1400, 48, 1e-3, 0.15
 
 
 class Digits(nn.Module):
