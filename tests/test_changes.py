@@ -133,6 +133,17 @@ def test_autocast_is_followed():
             agree(fast, reference, lambda m, x=x: m(x), 8e-2 if enabled else 1e-4)
 
 
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime"])
+def test_the_callers_autocast_does_not_reach_what_is_computed_from_weights(backend):
+    def in_single_precision(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ (m.layer.weight @ m.layer.weight)
+
+    fast, reference = pair(Function(in_single_precision), backend=backend)
+    with torch.autocast("cpu"):
+        agree(fast, reference, lambda m: m(torch.ones(3, 8)), 1e-6)
+
+
 NUMBER_USES = {
     "factor": lambda m, x, s: m.layer(x) * s + (1 - s / 2) * x,
     "branch": lambda m, x, s: m.layer(x) * s if s > 3 else x - s,

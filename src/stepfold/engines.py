@@ -127,7 +127,8 @@ class Engines:
         profile = plan.profile(sizes) if bounded else Profile(sizes, sizes, sizes)
         job = Job(folded, plan.device, profile, plan.options.runtime, copy)
         identity = versions, profile if bounded else None, copy and backend.SIZES == "bounded"
-        engine = self._fetch_or_build(backend, job, identity, f"its {part.name} part for {name}")
+        with torch._C._DisableAutocast():  # What is stored must not depend on the caller's state.
+            engine = self._fetch_or_build(backend, job, identity, f"its {part.name} part for {name}")
         self._tally.passes |= {**plan.rewrites.counts, **(rewrites.counts if part.name == "step" else {})}
         if tuple(job.inputs) != part.reads:  # Lowering has left some inputs unread, such as sizes that are now fixed.
             return _Selecting(engine, [part.reads.index(name) for name in job.inputs])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -51,7 +52,8 @@ class Folded:
         """Compute the constants one at a time, so that only one's intermediate values are alive."""
         wanted = {str(node.target) for node in placeholders(self.graph) if source(node) == "constant"}
         names = {f"constant_{i}": node for i, node in enumerate(self._nodes)}
-        return {name: self._value(node) for name, node in names.items() if name in wanted}
+        with torch._C._DisableAutocast():  # The graph has its casts written out, and kernels trust its types.
+            return {name: self._value(node) for name, node in names.items() if name in wanted}
 
     def _key(self, node: Node) -> str:
         if node.op == "placeholder":
