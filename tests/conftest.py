@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 
 import pytest
@@ -35,3 +36,9 @@ def store(tmp_path, monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield tmp_path / "store"
+
+
+@pytest.fixture(autouse=True)
+def engines_stay(monkeypatch):
+    """`auto` would give a tiny stage back to the original whenever the machine is busy."""
+    monkeypatch.setattr("stepfold.checking.EAGER_MARGIN", (1, math.inf))
