@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks import cache, machine
 from stepfold import dynamo
-from stepfold.accuracy import relative_error
+from stepfold.base.accuracy import relative_error
 
 _WARM_UP = 5
 Inputs = Callable[[], tuple[Tensor, ...]]

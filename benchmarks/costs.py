@@ -20,9 +20,9 @@ import stepfold
 from benchmarks import compiled, machine
 from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS
-from stepfold.kernels.convolution import convolve, store_kernels
-from stepfold.kernels.winograd import SCHEMES
-from stepfold.lowering.convolution import estimate
+from stepfold.backends.cpu.kernels.convolution import convolve, store_kernels
+from stepfold.backends.cpu.kernels.winograd import SCHEMES
+from stepfold.backends.cpu.lowering.convolution import estimate
 
 MIB = 2**20
 

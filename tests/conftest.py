@@ -2,10 +2,13 @@ import gc
 import math
 import os
 
+import fake_cuda
 import pytest
 import torch
 
-import stepfold.backends  # noqa: F401 - turns the runtimes' telemetry off before any test imports one
+# Importing the backends turns the runtimes' telemetry off before any test imports one.
+from stepfold.backends import aten
+from stepfold.backends.cuda.graphs import _Graphed
 
 # Captures make millions of objects, and at the default threshold a worker keeps searching them all.
 gc.set_threshold(100_000)
@@ -41,4 +44,18 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def engines_stay(monkeypatch):
     """`auto` would give a tiny stage back to the original whenever the machine is busy."""
-    monkeypatch.setattr("stepfold.checking.EAGER_MARGIN", (1, math.inf))
+    monkeypatch.setattr("stepfold.runtime.checking.EAGER_MARGIN", (1, math.inf))
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Run the torch backend under stand-in CUDA graphs, and return the wrappers that it makes."""
+    fake_cuda.install(monkeypatch)
+    made, load = [], aten.load
+
+    def graphed(job, artifact):
+        made.append(_Graphed(load(job, artifact), job))
+        return made[-1]
+
+    monkeypatch.setattr(aten, "load", graphed)
+    return made

@@ -3,6 +3,8 @@
 import diffusers as df
 import torch
 import transformers as tf
+from peft import LoraConfig
+from peft.utils import get_peft_model_state_dict
 from pipelines import (
     LAYERS,
     PIPELINES,
@@ -194,3 +196,17 @@ def stable_audio():
         **_text(_t5()),
     )
     return pipe, {}
+
+
+def lora(seed, rank, unet_layers, text_layers=()):
+    donor, _ = PIPELINES["sd15"]()
+    torch.manual_seed(seed)
+    state = {}
+    for name, layers in (("unet", unet_layers), ("text_encoder", text_layers)):
+        if layers:
+            module = getattr(donor, name)
+            module.add_adapter(
+                LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), init_lora_weights=False)
+            )
+            state |= {f"{name}.{key}": value for key, value in get_peft_model_state_dict(module).items()}
+    return state

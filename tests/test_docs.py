@@ -7,9 +7,9 @@ import diffusers
 import pytest
 from fake_nitrogen import NitroGen, inputs
 from helpers import ROOT
+from more_pipelines import lora
 from pipelines import PIPELINES
 from safetensors.torch import save_file
-from test_pipelines import lora
 
 import stepfold
 from stepfold import backends
@@ -61,8 +61,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setattr(backends, "_registered", {})
     monkeypatch.setattr(planning, "_SAMPLES", 3)
     names, calls = {"__name__": "example"} | (readers_policies() if page.stem == "policies" else {}), []
-    count = stepfold.stage.Stage._count_run
-    monkeypatch.setattr(stepfold.stage.Stage, "_count_run", lambda *args: calls.append(count(*args)))
+    count = stepfold.runtime.stage.Stage._count_run
+    monkeypatch.setattr(stepfold.runtime.stage.Stage, "_count_run", lambda *args: calls.append(count(*args)))
     for code in examples(page):
         exec(compile(shrunk(code), page.name, "exec"), names)
     assert calls

@@ -104,7 +104,7 @@ twice.register_fake(torch.empty_like)
 
 
 def test_an_unsupported_operation_stays_in_torch_between_engines(monkeypatch):
-    from stepfold.backends.ort_runner import OrtRunner
+    from stepfold.backends.ort.runner import OrtRunner
 
     runs, run = [], OrtRunner.__call__
     monkeypatch.setattr(OrtRunner, "__call__", lambda *args: runs.append(1) or run(*args))

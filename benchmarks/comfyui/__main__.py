@@ -18,7 +18,7 @@ from benchmarks.machine import release_memory, timed
 from benchmarks.settings import Settings
 from benchmarks.workloads.anima import Anima
 from benchmarks.workloads.sd15 import Sd15
-from stepfold.stage import standing_aside
+from stepfold.runtime.stage import standing_aside
 
 WORKLOADS = {"sd15": Sd15, "anima": Anima}
 

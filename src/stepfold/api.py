@@ -9,15 +9,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from stepfold import backends, lossy, machine, patching, settling
+from stepfold import backends, lossy
+from stepfold.base import machine
+from stepfold.base.libraries import execution_device
+from stepfold.base.options import Options, Runtime
 from stepfold.errors import UsageError
-from stepfold.libraries import execution_device
-from stepfold.loop import by_submodule
 from stepfold.lossy import planning
-from stepfold.options import Options, Runtime
 from stepfold.passes import OPTIONAL
+from stepfold.policies.loop import by_submodule
 from stepfold.reports import Report
-from stepfold.stage import Stage
+from stepfold.runtime import install
+from stepfold.runtime import warmup as settling
+from stepfold.runtime.stage import Stage
 
 T = TypeVar("T")
 
@@ -57,9 +60,9 @@ def accelerate(
     """
     options = make_options(**{name: value for name, value in locals().items() if name in _KEYWORDS})
     _probe(target, options)
-    if any(stage.options != options for _, stage in patching.stages(target)):
-        patching.uninstall(target)
-    patching.install(target, options)
+    if any(stage.options != options for _, stage in install.stages(target)):
+        install.uninstall(target)
+    install.install(target, options)
     return target
 
 
@@ -85,7 +88,7 @@ def warmup(
     """
 
     def stages() -> list[Stage]:
-        return [stage for _, stage in patching.stages(target)]
+        return [stage for _, stage in install.stages(target)]
 
     if not stages():
         raise UsageError("nothing here is accelerated; call stepfold.accelerate(target) before warmup")
@@ -109,19 +112,19 @@ def warmup(
 
 def report(target: Any) -> Report:
     """Say what has run so far, for every stage that was called."""
-    rows = [replace(stage.report(), name=name) for name, stage in patching.stages(target) if not stage.is_loop]
-    for name, module in patching.modules(target):  # files from `load`
+    rows = [replace(stage.report(), name=name) for name, stage in install.stages(target) if not stage.is_loop]
+    for name, module in install.modules(target):  # files from `load`
         served = [
             item for item in vars(module).values() if getattr(getattr(item, "tally", None), "backend", "") == "file"
         ]
-        rows += [replace(item.tally, name=patching.title(name, module, item.method)) for item in served]
-    in_place = planning.current([stage for _, stage in patching.stages(target)])
+        rows += [replace(item.tally, name=install.title(name, module, item.method)) for item in served]
+    in_place = planning.current([stage for _, stage in install.stages(target)])
     return Report([row for row in rows if row.engine_calls or row.eager_calls or row.reason], lossy=in_place)
 
 
 def restore(target: T) -> T:
     """Put the original code back, free the engines, and return the target."""
-    patching.uninstall(target)
+    install.uninstall(target)
     return target
 
 
@@ -135,7 +138,7 @@ def export(
     from stepfold.files.export import export_stages
 
     # A file cannot draw from torch's random stream, so a whole loop is written as its submodules.
-    with by_submodule([stage for _, stage in patching.stages(target)]):
+    with by_submodule([stage for _, stage in install.stages(target)]):
         return export_stages(target, Path(directory).expanduser(), format, dynamic)
 
 
@@ -205,12 +208,12 @@ def _as_set(names: str | Iterable[str]) -> frozenset[str]:
 
 def _probe(target: Any, options: Options) -> None:
     """Raise now if a backend that was asked for by name cannot run where its stage's weights are."""
-    names = [name for name, _ in patching.sites(target)]
+    names = [name for name, _ in install.sites(target)]
     for name in options.by_stage:
         if not any(f"{known}.".startswith(f"{name}.") for known in names):
-            choices = ", ".join(name for name in patching.roots(target) if name) or ", ".join(names[:12])
+            choices = ", ".join(name for name in install.roots(target) if name) or ", ".join(names[:12])
             raise UsageError(f"`backend` names the stage {name!r}, which is not here; choose from {choices}")
-    for title, (module, _) in patching.sites(target):
-        name, outermost = options.backend_for(title), module in patching.roots(target).values()
+    for title, (module, _) in install.sites(target):
+        name, outermost = options.backend_for(title), module in install.roots(target).values()
         if name != "auto" and (outermost or title in options.by_stage):
             backends.get(name).probe(execution_device(module), options.runtime)

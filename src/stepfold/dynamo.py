@@ -19,11 +19,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from stepfold import api, backends
+from stepfold.base.options import Options
 from stepfold.errors import UsageError
 from stepfold.graph import placeholders, to_function
-from stepfold.options import Options
 from stepfold.reports import Report
-from stepfold.stage import Stage
+from stepfold.runtime.stage import Stage
 
 # One graph serves every instance of a module's class. Each instance has engines of its own, up to this many.
 _MAX_INSTANCES = 64

@@ -12,7 +12,7 @@ from stepfold.errors import UsageError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
-_MODULES = {"torch": "aten", "onnxruntime": "ort", "openvino": "ov", "inductor": "inductor", "tensorrt": "trt"}
+_MODULES = {"torch": "aten", "onnxruntime": "ort", "openvino": "openvino", "inductor": "inductor", "tensorrt": "trt"}
 NAMES = tuple(_MODULES)
 # A rough price for a trial, known without importing the runtime: seconds, and seconds for each node.
 BUILD_SECONDS = {

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold import gpu, kernels
+from stepfold.backends import cuda
 from stepfold.backends.base import Engine, Job, bind_constants
-from stepfold.backends.cuda_graph import on_gpu
+from stepfold.backends.cpu import kernels
+from stepfold.backends.cpu.kernels import buffers
+from stepfold.backends.cpu.lowering import lower_to_kernels
+from stepfold.backends.cuda.graphs import on_gpu
+from stepfold.base.options import Runtime
 from stepfold.graph import to_function
-from stepfold.kernels import buffers
-from stepfold.lowering import lower_to_kernels
-from stepfold.options import Runtime
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, is_on, move_to_device
 from stepfold.passes.projections import fuse_projections
@@ -32,8 +33,8 @@ def probe(device: torch.device, runtime: Runtime) -> str:
 def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
     if device.type == "cuda":
         rewrites.apply("move_to_device", move_to_device, graph, device)
-        if "triton" not in rewrites.skip and gpu.supported(device) and is_on(graph, device):
-            from stepfold.gpu.lowering import lower_to_triton
+        if "triton" not in rewrites.skip and cuda.supported(device) and is_on(graph, device):
+            from stepfold.backends.cuda.lowering import lower_to_triton
 
             lower_to_triton(graph, rewrites)
         else:

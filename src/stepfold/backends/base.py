@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold.fold import Folded
+from stepfold.backends.profiles import Profile
+from stepfold.base.options import Runtime
+from stepfold.engines.fold import Folded
 from stepfold.graph import placeholders, source
-from stepfold.options import Runtime
 from stepfold.passes import Rewrites
-from stepfold.profiles import Profile
 
 # Takes the placeholders that are not constants, in order, with any strides. Its work is ordered on the caller's
 # current stream, it may be called from several threads at once, and it never overwrites an earlier result. It may

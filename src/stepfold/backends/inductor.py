@@ -17,20 +17,20 @@ from torch.fx import Graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepfold.backends.base import Engine, Job, bind_constants
-from stepfold.backends.cuda_graph import on_gpu
+from stepfold.backends.cuda.graphs import on_gpu
 from stepfold.backends.reexport import to_program
-from stepfold.cost import flops
+from stepfold.backends.tracing import tracing
+from stepfold.base.machine import describe
+from stepfold.base.options import Runtime
+from stepfold.base.tensors import text_digest
+from stepfold.base.timing import race
 from stepfold.errors import UnavailableError, require
-from stepfold.exporting import tracing
 from stepfold.graph import aten, placeholders, spec
-from stepfold.graph_json import to_json
-from stepfold.machine import describe
-from stepfold.options import Runtime
+from stepfold.graph.cost import flops
+from stepfold.graph.serial import to_json
 from stepfold.passes import Rewrites
 from stepfold.passes.device import move_to_device
 from stepfold.passes.segments import Function, Segment, block_starts, chain, cut
-from stepfold.tensors import text_digest
-from stepfold.timing import race
 
 SIZES = "any"
 COPIES_WEIGHTS = False

@@ -7,7 +7,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from stepfold.tensors import memory
+from stepfold.base.tensors import memory
 
 # Runtimes read shapes and axes from small constants before they load external data.
 INLINE_BYTES = 256

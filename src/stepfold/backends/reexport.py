@@ -7,15 +7,15 @@ import torch
 from onnxscript import optimizer
 from torch.fx import Graph
 
+from stepfold.backends.profiles import Profile
+from stepfold.backends.tracing import export_function, tracing
 from stepfold.errors import StageError
-from stepfold.exporting import export_function, tracing
 from stepfold.graph import is_random, placeholders, spec, to_function
 from stepfold.passes import Rewrites
 from stepfold.passes.device import count_half_attention, widen_reductions
 from stepfold.passes.masks import zero_hidden_rows
 from stepfold.passes.simplify import splits_as_slices
 from stepfold.passes.widen import widen
-from stepfold.profiles import Profile
 
 OPSET = 20
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from stepfold.backends.tracing import tracing
+from stepfold.base.tensors import address, memory
 from stepfold.errors import StageError
-from stepfold.exporting import tracing
-from stepfold.expr import Expr, from_sympy, names
 from stepfold.graph import Spec, add_placeholder, aten, literal, placeholders, prune, substitute, symbolic
-from stepfold.tensors import address, memory
+from stepfold.graph.expr import Expr, from_sympy, names
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BY_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset")

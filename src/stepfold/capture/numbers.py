@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from stepfold.expr import OPERATORS, Expr, evaluate
+from stepfold.graph.expr import OPERATORS, Expr, evaluate
 
 _ARITHMETIC = {
     form.format(name)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stepfold.calls import Call, Result
+from stepfold.base.calls import Call, Result
+from stepfold.base.tensors import digest
+from stepfold.base.timing import RandomState, Stopwatch
 from stepfold.errors import StageError
-from stepfold.tensors import digest
-from stepfold.timing import RandomState, Stopwatch
 
 
 @dataclass

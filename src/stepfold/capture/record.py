@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold.expr import Expr, holds
-from stepfold.graph_json import decode, from_json
+from stepfold.graph.expr import Expr, holds
+from stepfold.graph.serial import decode, from_json
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from stepfold.calls import Call, Result, rebuild_arguments, rebuild_result
+from stepfold.base.calls import Call, Result, rebuild_arguments, rebuild_result
 from stepfold.capture.observe import autocast_state
 from stepfold.errors import StageError
 from stepfold.graph import calls, has_effect, prune, substitute

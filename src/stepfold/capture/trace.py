@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfold.calls import Call, Result, constants, rebuild_arguments
+from stepfold.backends.tracing import export_function
+from stepfold.base.calls import Call, Result, constants, rebuild_arguments
 from stepfold.capture.convert import convert
 from stepfold.capture.numbers import Number, Numbers
 from stepfold.capture.record import Capture, number_names
 from stepfold.capture.repeats import expand
 from stepfold.errors import StageError, summarise
-from stepfold.exporting import export_function
-from stepfold.expr import Expr
-from stepfold.graph_json import to_json
+from stepfold.graph.expr import Expr
+from stepfold.graph.serial import to_json
 from stepfold.watch import Snapshot
 
 

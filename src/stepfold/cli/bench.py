@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from stepfold import machine
+    from stepfold.base import machine
     from stepfold.cli import measuring, results
     from stepfold.cli.model import Model, find_device
 

@@ -7,9 +7,9 @@ import time
 
 from tqdm import tqdm
 
+from stepfold.base.store import Entry, Store
 from stepfold.cli.output import table
 from stepfold.errors import StepfoldError, UsageError
-from stepfold.store import Entry, Store
 
 DEFAULT_DAYS = 30
 _DAY_SECONDS = 86_400

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from stepfold.base.store import Store
 from stepfold.cli.batch import Task
 from stepfold.cli.output import say, table
 from stepfold.cli.painter import Painter, Result
@@ -17,7 +18,6 @@ from stepfold.cli.recipe import Recipe
 from stepfold.cli.speed import Speed
 from stepfold.errors import StepfoldError, UsageError, summarise
 from stepfold.reports import LossyReport, Report
-from stepfold.store import Store
 
 # One worker makes this many pictures alone. The second shows which inputs and sizes change between requests.
 LEADING_PICTURES = 2

@@ -47,7 +47,7 @@ class Comparison:
 def psnr_of(actual: list[Image.Image], expected: list[Image.Image]) -> float:
     import torch
 
-    from stepfold.accuracy import numbers_in, psnr
+    from stepfold.base.accuracy import numbers_in, psnr
 
     return psnr(torch.cat(numbers_in(actual)), torch.cat(numbers_in(expected)), 255.0)
 

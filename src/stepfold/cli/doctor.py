@@ -9,12 +9,14 @@ from importlib import metadata
 import torch
 from torch import nn
 
-from stepfold import __version__, api, backends, kernels, machine
+from stepfold import __version__, api, backends
+from stepfold.backends.cpu import kernels
+from stepfold.base import machine
+from stepfold.base.options import Runtime
+from stepfold.base.store import Store
 from stepfold.cli import cache
 from stepfold.cli.output import prepare_folder, table
 from stepfold.errors import StepfoldError, UsageError, summarise
-from stepfold.options import Runtime
-from stepfold.store import Store
 
 # What each is for, the extra that installs it, and the names that it is published under.
 _PACKAGES = (

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 
 from stepfold import api, backends
+from stepfold.base.timing import Stopwatch
 from stepfold.cli.comparison import psnr_of
 from stepfold.cli.model import Model
 from stepfold.cli.output import say
@@ -12,8 +13,7 @@ from stepfold.cli.recipe import Recipe
 from stepfold.cli.results import Row
 from stepfold.cli.speed import Speed
 from stepfold.errors import FallbackWarning, StepfoldError
-from stepfold.stage import standing_aside
-from stepfold.timing import Stopwatch
+from stepfold.runtime.stage import standing_aside
 
 _WARMUP_PROMPTS = 64
 _FIRST_SEED = 1_000_000  # beyond any that a warm-up uses

@@ -11,7 +11,7 @@ from stepfold.cli.model import Model
 from stepfold.cli.recipe import Recipe
 from stepfold.cli.speed import Speed
 from stepfold.reports import LossyReport, Report
-from stepfold.stage import standing_aside
+from stepfold.runtime.stage import standing_aside
 
 
 class Result(NamedTuple):

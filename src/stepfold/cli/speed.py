@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepfold import api, backends
+from stepfold.base.options import Runtime
 from stepfold.cli.model import Model, find_device
-from stepfold.options import Runtime
 from stepfold.reports import Report
 
 

@@ -13,20 +13,21 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold import patching
-from stepfold.accuracy import check, limit_for
 from stepfold.backends.onnx_file import write_model
+from stepfold.backends.profiles import Profile
 from stepfold.backends.reexport import lower_for_gpu, lower_for_onnx, shape_ranges, to_onnx
-from stepfold.backends.trt_build import build_plan
-from stepfold.backends.trt_library import library
-from stepfold.calls import Call, Result, copy_call
+from stepfold.backends.trt.bindings import library
+from stepfold.backends.trt.builder import build_plan
+from stepfold.base.accuracy import check, limit_for
+from stepfold.base.calls import Call, Result, copy_call
+from stepfold.base.libraries import execution_device
+from stepfold.base.progress import announce
 from stepfold.capture import Capture, capture, number_names, observe
+from stepfold.engines.fold import Folded
 from stepfold.errors import StageError, StepfoldError, UsageError, summarise
-from stepfold.expr import names as names_in
 from stepfold.files import manifest
 from stepfold.files.module import open_runner
 from stepfold.files.naming import argument_leaves, result_names
-from stepfold.fold import Folded
 from stepfold.graph import (
     Spec,
     add_placeholder,
@@ -41,14 +42,13 @@ from stepfold.graph import (
     spec,
     substitute,
 )
-from stepfold.libraries import execution_device
+from stepfold.graph.expr import names as names_in
 from stepfold.passes import Rewrites
 from stepfold.passes.portable import rewrite
-from stepfold.profiles import Profile
-from stepfold.progress import announce
-from stepfold.route import number_tensor
-from stepfold.stage import Stage, standing_aside
-from stepfold.tracker import weights_for
+from stepfold.runtime import install
+from stepfold.runtime.route import number_tensor
+from stepfold.runtime.stage import Stage, standing_aside
+from stepfold.runtime.tracker import weights_for
 from stepfold.watch import Snapshot
 
 SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}
@@ -59,10 +59,10 @@ def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> l
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
     if format == "tensorrt":
         library()
-    called = {name: stage for name, stage in patching.stages(target) if stage.tuner and not stage.is_loop}
+    called = {name: stage for name, stage in install.stages(target) if stage.tuner and not stage.is_loop}
     if not called:
         raise UsageError("no stage has been called; accelerate the model and run one request before exporting it")
-    paths = {module: path for path, module in patching.modules(target)}
+    paths = {module: path for path, module in install.modules(target)}
     try:
         directory.mkdir(parents=True, exist_ok=True)
         # Nothing in the folder is touched until every file has been written and checked.

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from stepfold.base.libraries import execution_device
+from stepfold.base.options import Runtime
 from stepfold.errors import UsageError
 from stepfold.files import manifest
 from stepfold.files.module import PLAN_SUFFIXES, FileModule, open_runner
 from stepfold.files.standin import stand_in
-from stepfold.libraries import execution_device
-from stepfold.options import Runtime
 
 
 @dataclass

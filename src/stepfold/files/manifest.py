@@ -8,7 +8,7 @@ from typing import Any
 
 from stepfold import __version__
 from stepfold.errors import UsageError, summarise
-from stepfold.graph_json import decode
+from stepfold.graph.serial import decode
 
 NAME = "stepfold.json"
 FORMAT = 1

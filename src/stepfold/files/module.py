@@ -11,11 +11,11 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from stepfold import backends
 from stepfold.backends.ports import Runner, Shortcut
+from stepfold.base.options import Runtime
 from stepfold.errors import StepfoldError, UsageError, summarise
-from stepfold.expr import holds, names
 from stepfold.files.fitting import check_shapes, fit
 from stepfold.files.manifest import Entry
-from stepfold.options import Runtime
+from stepfold.graph.expr import holds, names
 
 PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 _MAX_SHAPES = 1024

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 
-from stepfold.calls import Call, Result, Skeleton
+from stepfold.base.calls import Call, Result, Skeleton
 
 
 def argument_leaves(call: Call, signature: inspect.Signature) -> Iterator[tuple[str, Skeleton]]:

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepfold.accuracy import check, limit_for
-from stepfold.calls import Call, Result, copy_call, rebuild_result
+from stepfold.base.accuracy import check, limit_for
+from stepfold.base.calls import Call, Result, copy_call, rebuild_result
 from stepfold.errors import StageError
 from stepfold.files.module import FileModule
 from stepfold.files.naming import argument_leaves, result_names
 from stepfold.reports import StageReport
-from stepfold.stage import Stage, standing_aside
-from stepfold.tracker import Tracker
+from stepfold.runtime.stage import Stage, standing_aside
+from stepfold.runtime.tracker import Tracker
 from stepfold.watch.walk import STAGES_ATTRIBUTE
 
 # It chooses the wrapping of the result, which is learnt from the original.

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepfold.base.timing import Stopwatch
 from stepfold.lossy.quality import Item, compare, holds, items_in
-from stepfold.settling import perform
-from stepfold.stage import Shortcut, Stage, standing_aside
-from stepfold.timing import Stopwatch
+from stepfold.runtime.stage import Shortcut, Stage, standing_aside
+from stepfold.runtime.warmup import perform
 
 
 class OutOfTime(Exception):

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from torch import Size
 
-from stepfold.calls import Call
-from stepfold.tensors import text_digest
+from stepfold.base.calls import Call
+from stepfold.base.tensors import text_digest
 from stepfold.watch import Snapshot
 
 # Guidance has up to this many prompts.

@@ -10,7 +10,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stepfold import __version__, machine
+from stepfold import __version__
+from stepfold.base import machine
+from stepfold.base.progress import tell
+from stepfold.base.tensors import text_digest
 from stepfold.lossy.judge import Judge, OutOfTime, Trial
 from stepfold.lossy.layout import Layout
 from stepfold.lossy.quality import AMPLE, compare
@@ -18,10 +21,8 @@ from stepfold.lossy.recipe import Recipe
 from stepfold.lossy.recording import Recorder
 from stepfold.lossy.search import Recipes, Search
 from stepfold.lossy.shortcut import Shortcut
-from stepfold.progress import tell
 from stepfold.reports import LossyReport
-from stepfold.stage import Stage
-from stepfold.tensors import text_digest
+from stepfold.runtime.stage import Stage
 
 DEFAULT_SECONDS = 600.0
 _FIRST_SEED = 100  # beyond those of the exact warm-up

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfold.accuracy import arrays_in, psnr, relative_error
+from stepfold.base.accuracy import arrays_in, psnr, relative_error
 
 # Enough values to know a mean squared error to a hundredth of a dB, whatever the size of a video.
 _KEPT_VALUES = 2**20

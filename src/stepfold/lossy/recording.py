@@ -7,15 +7,15 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from torch import Tensor
 
+from stepfold.base.tensors import text_digest
+from stepfold.base.timing import Stopwatch
 from stepfold.lossy.forecast import SKETCH, Series
 from stepfold.lossy.layout import Layout, Seen, learn, weights_of
 from stepfold.lossy.quality import sketch
 from stepfold.lossy.recipe import SKIP
 from stepfold.lossy.tracks import SAMPLES, Track
-from stepfold.route import Run
-from stepfold.stage import Stage
-from stepfold.tensors import text_digest
-from stepfold.timing import Stopwatch
+from stepfold.runtime.route import Run
+from stepfold.runtime.stage import Stage
 
 _MAX_EXAMPLES = 8
 

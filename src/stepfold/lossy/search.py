@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from stepfold.base.timing import race
 from stepfold.errors import summarise
 from stepfold.lossy.judge import Judge, Trial
 from stepfold.lossy.layout import Layout
@@ -22,8 +23,7 @@ from stepfold.lossy.shortcut import Agreement, Shortcut
 from stepfold.lossy.variants import Variants, narrow_backend, step_graph
 from stepfold.passes.deep import find_cut
 from stepfold.passes.precision import Narrowing, formats
-from stepfold.stage import Stage
-from stepfold.timing import race
+from stepfold.runtime.stage import Stage
 
 # A stage with less of a request's time than this stays exact.
 _LEAST_SHARE = 0.05

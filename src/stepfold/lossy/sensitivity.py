@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from stepfold.cost import work
 from stepfold.graph import arguments, aten, emit, placeholders, spec, to_function
+from stepfold.graph.cost import work
 from stepfold.lossy.variants import step_graph, step_weights
 from stepfold.passes.precision import Narrowing, emit_narrow, find_layers, saving, to_quarter_octaves
-from stepfold.route import Run
-from stepfold.stage import Stage
+from stepfold.runtime.route import Run
+from stepfold.runtime.stage import Stage
 
 # The share of the possible saving that each attempt takes in the narrowest type. The next type gets the rest.
 _SHARES = (1.0, 0.9, 0.7, 0.4, 0.0)

@@ -11,7 +11,7 @@ from stepfold.lossy.layout import Layout, weights_of
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.tracks import SAMPLES, Track, Tracks
 from stepfold.lossy.variants import Variants
-from stepfold.route import Run
+from stepfold.runtime.route import Run
 
 
 class _Mismatches(threading.local):

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfold.calls import Call
+from stepfold.base.calls import Call
+from stepfold.base.tensors import text_digest
 from stepfold.lossy.layout import Layout, read
-from stepfold.tensors import text_digest
 
 _MAX_TRACKS = 8
 SAMPLES = "samples"  # the series of the samples that gave the kept results

@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.fx import Graph
 
 from stepfold.backends.base import Engine
-from stepfold.calls import Result, rebuild_arguments
+from stepfold.base.calls import Result, rebuild_arguments
+from stepfold.engines.fold import Weight
 from stepfold.errors import StageError
-from stepfold.fold import Weight
 from stepfold.graph import specialise
-from stepfold.memo import Memo
 from stepfold.passes.deep import find_cut, give_features, take_features
 from stepfold.passes.precision import Narrowing, narrow_layers
 from stepfold.passes.split import Part
-from stepfold.route import Run
-from stepfold.stage import Stage
-from stepfold.tracker import weights_for
+from stepfold.runtime.memo import Memo
+from stepfold.runtime.route import Run
+from stepfold.runtime.stage import Stage
+from stepfold.runtime.tracker import weights_for
 
 _MAX_LOADED = 4
 

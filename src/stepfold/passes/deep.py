@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from stepfold.cost import node_work
 from stepfold.graph import add_placeholder, ancestors, aten, calls, duplicate, emit, is_tensor, prune, results, spec
+from stepfold.graph.cost import node_work
 
 _MAX_FEATURES = 2
 # A tensor this far along the longest path is never computed again.

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from stepfold import kernels
-from stepfold.cost import FLOPS_PER_BYTE, flops, node_work
-from stepfold.fp8 import FP8, fp8_linear, fp8_scale, to_fp8
+from stepfold.backends.cpu import kernels
 from stepfold.graph import Spec, ancestors, arguments, aten, emit, literal, prune, spec, substitute
+from stepfold.graph.cost import FLOPS_PER_BYTE, flops, node_work
+from stepfold.graph.fp8 import FP8, fp8_linear, fp8_scale, to_fp8
 from stepfold.passes.dependence import sources, weights_only
 
 BYTES = {"int8": 1, "fp8": 1, "bf16": 2}
@@ -116,7 +116,7 @@ def emit_narrow(node: Node, x: Node, kind: str, peaks: Sequence[int], shared: di
         narrow = once(to_fp8, x, x_scale, like=replace(spec(x), dtype=FP8))
         return emit(node, fp8_linear, narrow, packed, bias, x_scale, scale, spec(node).dtype, like=spec(node))
 
-    from stepfold.kernels.narrow import narrow_linear, pack_bf16, pack_int8, quantise, weight_scales
+    from stepfold.backends.cpu.kernels.narrow import narrow_linear, pack_bf16, pack_int8, quantise, weight_scales
 
     rows = spec(x).numel // inputs
     bias = bias and once(aten.contiguous.default, bias, like=spec(bias))

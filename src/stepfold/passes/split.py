@@ -11,10 +11,10 @@ from functools import cached_property
 
 from torch.fx import Graph, Node
 
+from stepfold.base.tensors import text_digest
 from stepfold.graph import duplicate, extract, is_random, is_tensor, placeholders, source, spec
-from stepfold.graph_json import to_json
+from stepfold.graph.serial import to_json
 from stepfold.passes.dependence import Role, frontier, is_computed, label
-from stepfold.tensors import text_digest
 
 
 @dataclass(eq=False)

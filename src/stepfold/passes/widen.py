@@ -12,8 +12,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from stepfold.cost import flops
 from stepfold.graph import aten, emit, is_random, is_tensor, is_view, literal, results, spec
+from stepfold.graph.cost import flops
 
 HALVES = (torch.float16, torch.bfloat16)
 

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType
 
-from stepfold.tensors import text_digest
+from stepfold.base.tensors import text_digest
 
 
 @cache

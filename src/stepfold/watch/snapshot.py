@@ -7,9 +7,9 @@ from operator import call, is_, itemgetter
 
 from torch import nn
 
-from stepfold.tensors import text_digest
+from stepfold.base.tensors import text_digest
 from stepfold.watch.walk import Walk
-from stepfold.watch.weights import Weights
+from stepfold.weights.dense import Weights
 
 
 class Snapshot:

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepfold import libraries
-from stepfold.calls import CONSTANTS
+from stepfold.base import libraries
+from stepfold.base.calls import CONSTANTS
 from stepfold.errors import StageError
 from stepfold.reports import StageReport
 from stepfold.watch.code import code_digest, names_used, source_digest

@@ -16,8 +16,8 @@ from stepfold import backends
 from stepfold.adapters.comfyui.files import open_files
 from stepfold.adapters.comfyui.site import Site
 from stepfold.api import make_options
-from stepfold.kernels import buffers
-from stepfold.options import Options
+from stepfold.backends.cpu.kernels import buffers
+from stepfold.base.options import Options
 from stepfold.reports import StageReport
 
 _SENTINEL = "stepfold_sentinel"

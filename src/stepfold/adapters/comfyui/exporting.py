@@ -9,7 +9,7 @@ import torch
 from stepfold.adapters.comfyui.accelerator import Settings
 from stepfold.adapters.comfyui.branches import accelerate_model, accelerate_vae, accelerator_of
 from stepfold.adapters.comfyui.files import write_files
-from stepfold.backends.trt_library import library
+from stepfold.backends.trt.bindings import library
 from stepfold.errors import StageError, require
 
 _SETTINGS = Settings("torch", "low", cuda_graphs=False, exporting=True)

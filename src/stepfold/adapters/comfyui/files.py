@@ -14,13 +14,13 @@ from stepfold import api
 from stepfold.adapters.comfyui.network import OPTIONS, WITHHELD, Network, Request
 from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.adapters.comfyui.patches import Patches
-from stepfold.calls import Call
+from stepfold.base.calls import Call
+from stepfold.base.tensors import text_digest
 from stepfold.errors import StepfoldError, UsageError, summarise
 from stepfold.files import manifest
 from stepfold.reports import StageReport
-from stepfold.stage import Stage
-from stepfold.tensors import text_digest
-from stepfold.tracker import Tracker
+from stepfold.runtime.stage import Stage
+from stepfold.runtime.tracker import Tracker
 from stepfold.watch.walk import STAGES_ATTRIBUTE
 
 DENOISER, TEXT_ADAPTER, DECODER = "diffusion_model", "text_adapter", "vae_decode"

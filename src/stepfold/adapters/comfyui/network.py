@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from stepfold.adapters.comfyui.operations import standard_operations
 from stepfold.adapters.comfyui.patches import Patches, describe
-from stepfold.calls import CONSTANTS
+from stepfold.base.calls import CONSTANTS
 from stepfold.errors import StageError
 from stepfold.watch.walk import Transparent
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import folder_paths
 
-from stepfold import backends, machine
+from stepfold import backends
 from stepfold.adapters.comfyui import branches, exporting
 from stepfold.adapters.comfyui.accelerator import Settings
 from stepfold.adapters.comfyui.files import DECODER, TEXT_ADAPTER
+from stepfold.base import machine
 from stepfold.errors import UsageError
 from stepfold.files.export import SUFFIXES
 from stepfold.files.module import PLAN_SUFFIXES

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stepfold.calls import CONSTANTS
+from stepfold.base.calls import CONSTANTS
+from stepfold.base.tensors import text_digest
 from stepfold.errors import StageError
-from stepfold.tensors import text_digest
 from stepfold.watch.walk import Walk, cell_value
 
 _LIBRARIES = ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import nn
 
-from stepfold import patching
 from stepfold.adapters.comfyui.files import FILE_WITHHELD, File
 from stepfold.adapters.comfyui.network import WITHHELD, Network, Request, forget_logs
 from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.adapters.comfyui.patches import Patches
-from stepfold.libraries import execution_device
-from stepfold.options import Options
+from stepfold.base.libraries import execution_device
+from stepfold.base.options import Options
 from stepfold.reports import StageReport
-from stepfold.stage import Stage
-from stepfold.tune import Decline
+from stepfold.runtime import install
+from stepfold.runtime.stage import Stage
+from stepfold.runtime.tune import Decline
 from stepfold.watch.walk import STAGES_ATTRIBUTE
 
 # Guidance methods such as PAG alternate between sets of patches, and each set has engines of its own.
@@ -140,7 +140,7 @@ class Site:
             # On a GPU they would gain nothing, and only count calls, to tell a loop over frames.
             refusal = None if execution_device(module).type == "cpu" else Decline()
             self._layers = []
-            for name, (layer, method) in patching.sites(module):
+            for name, (layer, method) in install.sites(module):
                 if method == "forward" and layer is not module:
                     stage = _Stage(layer, method, name, options)
                     stage.tally, stage.refusal = self._layer_tally, refusal

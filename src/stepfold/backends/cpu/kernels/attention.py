@@ -1,0 +1,189 @@
+"""Attention in memory that grows linearly with the tokens, over the keys that matter.
+
+Scores are held transposed, a panel of queries across, so that the softmax needs no sum along a vector. Before that,
+keys that the mask excludes are dropped, and a run of equal keys (padding) becomes one, counted as often as it occurs.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stepfold.backends.cpu.kernels import buffers
+from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, unbits, unpack
+from stepfold.backends.cpu.kernels.product import LINE, multiply
+from stepfold.backends.cpu.kernels.simd import (
+    LANES,
+    PANEL,
+    ROWS,
+    exp,
+    fma,
+    helper,
+    load,
+    maximum,
+    prefetch,
+    read,
+    splat,
+    store,
+    transpose,
+    write,
+)
+
+_KEYS = 16 * ROWS  # scored at a time
+# A score this far below the best has a weight of exactly zero in single precision.
+_UNDERFLOW = 110
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, prune: bool) -> Tensor:
+    """Tensors are (batch, heads, tokens, width). A mask is the same for every query. Heads of keys may be shared."""
+    query, key, value = (item if item.stride(3) == 1 else item.contiguous() for item in (query, key, value))
+    (batch, heads, queries, depth), (_, key_heads, keys, width) = query.shape, value.shape
+    bias, reach = (0, 0, 0, 0), math.inf
+    if mask is not None:
+        if mask.dtype is torch.bool:
+            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -math.inf)
+        elif prune:  # A finite mask, such as -10000, excludes a key only if no score can make up for it.
+            reach = _UNDERFLOW + 2 * abs(scale) * depth * float(query.abs().amax() * key.abs().amax())
+        mask = mask.expand(batch, heads, 1, keys)
+        bias = (at(mask), mask.stride(0), mask.stride(1), mask.stride(3))
+    threads = torch.get_num_threads()
+    size = -(-(keys * (depth + width + 2) + (depth + width + _KEYS + 2) * PANEL) // LANES) * LANES
+    out, scratch = buffers.empty((batch, queries, heads, width)), buffers.empty((threads * size,))
+    _attend(
+        threads,
+        *(batch, heads, heads // key_heads, queries, bits(scale), at(out), at(scratch), size),
+        *(number for item in (query, key, value) for number in (at(item), *item.stride()[:3])),
+        *bias,
+        *(keys, depth, width, prune, bits(reach)),
+    )
+    return out.transpose(1, 2)
+
+
+@helper
+def _copy(source: int, target: int, count: int) -> None:
+    if count < LANES:
+        for i in range(count):
+            write(target + i, read(source + i))
+        return
+    for i in range(0, count, LANES):
+        start = min(i, count - LANES)  # The last vector overlaps the one before.
+        store(target + start, load(source + start))
+
+
+@helper
+def _copy_transposed(source: int, source_step: int, target: int, target_step: int, rows: int, columns: int) -> None:
+    if rows < LANES or columns < LANES:
+        for i in range(rows):
+            for j in range(columns):
+                write(target + j * target_step + i, read(source + i * source_step + j))
+        return
+    for i in range(0, rows, LANES):
+        for j in range(0, columns, LANES):
+            row, column = min(i, rows - LANES), min(j, columns - LANES)
+            transpose(
+                source + row * source_step + column, source_step, target + column * target_step + row, target_step
+            )
+
+
+@helper
+def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int, ...]) -> int:
+    """Copy one head's keys, values and biases side by side, with their multiplicities. Return how many remain."""
+    key, key_step, value, value_step, mask, mask_step = sources
+    keys, depth, width, prune, reach = sizes
+    kept_keys, kept_values, biases, counts = targets
+    best = -math.inf
+    for j in range(keys if mask else 0):
+        best = max(best, read(mask + j * mask_step))
+    kept = 0
+    for j in range(keys):
+        for d in range(0, max(depth, width), LINE):  # Rows are too far apart for the processor to foresee.
+            prefetch(key + (j + 8) * key_step + d)
+            prefetch(value + (j + 8) * value_step + d)
+        bias = read(mask + j * mask_step) if mask else 0.0
+        if bias == -math.inf or bias < best - unbits(reach):
+            continue
+        source = key + j * key_step
+        same = 0
+        if prune and kept and bias == read(biases + kept - 1):
+            while same < depth and read(source + same) == read(kept_keys + (kept - 1) * depth + same):
+                same += 1
+        if same < depth:
+            _copy(source, kept_keys + kept * depth, depth)
+            _copy(value + j * value_step, kept_values + kept * width, width)
+            write(biases + kept, bias)
+            write(counts + kept, 1)
+            kept += 1
+        else:
+            total = kept_values + (kept - 1) * width
+            for d in range(width):
+                write(total + d, read(total + d) + read(value + j * value_step + d))
+            write(counts + kept - 1, read(counts + kept - 1) + 1)
+    return kept
+
+
+@helper
+def _soften(scores: int, count: int, biases: int, counts: int, peak: int, total: int, sums: int, width: int) -> None:
+    """Turn one vector of queries' scores into weights, and rescale what has been summed so far to the new peak."""
+    old = even = odd = load(peak)
+    for j in range(count):
+        even, odd = odd, maximum(load(scores + j * PANEL) + splat(read(biases + j)), even)
+    new = maximum(even, odd)
+    shrink = exp(old - new)
+    running = load(total) * shrink
+    for j in range(count):
+        weight = exp(load(scores + j * PANEL) + splat(read(biases + j)) - new)
+        running = fma(weight, splat(read(counts + j)), running)
+        store(scores + j * PANEL, weight)
+    store(peak, new)
+    store(total, running)
+    for d in range(width):
+        store(sums + d * PANEL, load(sums + d * PANEL) * shrink)
+
+
+@Kernel
+def _attend(begin: int, end: int, context: int) -> None:
+    threads, batch, heads, sharing, queries, scale, out, scratch, size = unpack(context, 0, 9)
+    q, k, v, m = unpack(context, 9, 4), unpack(context, 13, 4), unpack(context, 17, 4), unpack(context, 21, 4)
+    sizes = unpack(context, 25, 5)
+    keys, depth, width = sizes[0], sizes[1], sizes[2]
+    panel = scratch + begin * size
+    sums = panel + depth * PANEL
+    scores = sums + width * PANEL
+    peaks = scores + _KEYS * PANEL
+    totals = peaks + PANEL
+    kept_keys = totals + PANEL
+    kept_values = kept_keys + keys * depth
+    biases = kept_values + keys * width
+    counts = biases + keys
+
+    blocks, gathered, kept = (queries + PANEL - 1) // PANEL, -1, 0
+    for item in range(batch * heads * blocks * begin // threads, batch * heads * blocks * end // threads):
+        n, head, first = item // (blocks * heads), item // blocks % heads, item % blocks * PANEL
+        if item // blocks != gathered:
+            gathered, shared = item // blocks, head // sharing
+            key, value = k[0] + n * k[1] + shared * k[2], v[0] + n * v[1] + shared * v[2]
+            sources = (key, k[3], value, v[3], m[0] + n * m[1] + head * m[2], m[3])
+            kept = _gather(sources, sizes, (kept_keys, kept_values, biases, counts))
+        count = min(PANEL, queries - first)
+        vectors = (count + LANES - 1) // LANES
+        for j in range(0, (depth + width) * PANEL, LANES):
+            store(panel + j, splat(0))
+        _copy_transposed(q[0] + n * q[1] + head * q[2] + first * q[3], q[3], panel, PANEL, count, depth)
+        for j in range(0, depth * PANEL, LANES):
+            store(panel + j, load(panel + j) * splat(unbits(scale)))
+        for j in range(0, PANEL, LANES):
+            store(peaks + j, splat(-math.inf))
+            store(totals + j, splat(0))
+
+        for start in range(0, kept, _KEYS):
+            length = min(_KEYS, kept - start)
+            multiply(length, vectors, depth, kept_keys + start * depth, depth, 1, panel, PANEL, scores, 0, 0)
+            for j in range(0, vectors * LANES, LANES):
+                _soften(scores + j, length, biases + start, counts + start, peaks + j, totals + j, sums + j, width)
+            multiply(width, vectors, length, kept_values + start * width, 1, width, scores, PANEL, sums, 1, 0)
+
+        for j in range(0, vectors * LANES if kept else 0, LANES):  # With no keys at all, torch gives zeros too.
+            inverse = splat(1) / load(totals + j)
+            for place in range(sums + j, sums + width * PANEL, PANEL):
+                store(place, load(place) * inverse)
+        _copy_transposed(sums, PANEL, out + ((n * queries + first) * heads + head) * width, heads * width, width, count)

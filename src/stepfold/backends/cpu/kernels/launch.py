@@ -1,0 +1,91 @@
+"""Compile a kernel, and run it on torch's threads, so that there is one pool and `torch.set_num_threads` rules it."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from stepfold.backends.cpu.kernels.simd import INT
+from stepfold.backends.tracing import LOCK
+from stepfold.base.tensors import address, text_digest
+
+_SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
+_SOURCES = text_digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])[:12]
+
+
+@cache
+def _parallel_for() -> Any:
+    """Return `torch_parallel_for`, which is part of torch's stable C interface."""
+    folder = Path(torch.__file__).with_name("lib")
+    library = next(path for path in folder.glob("*torch_cpu.*") if path.suffix in (".so", ".dll", ".dylib"))
+    function = ctypes.CDLL(str(library)).torch_parallel_for
+    function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
+    return function
+
+
+class Kernel:
+    """Decorates `function(begin, end, context)`, which does the work of threads `begin` to `end`.
+
+    `context` holds the number of threads, then the launch's arguments: `unpack` reads them.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        # Numba names its cache after the function, and watches only that function's file.
+        function.__qualname__ += f"_{_SOURCES}"
+        self._function = function
+        self._compiled: Any = None
+
+    def compile(self) -> int:
+        if self._compiled is None:
+            with LOCK:
+                try:
+                    self._compiled = numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(self._function)
+                except Exception:  # Numba's cache is damaged, or there is nowhere to write it.
+                    self._compiled = numba.cfunc(_SIGNATURE, error_model="numpy")(self._function)
+        return int(self._compiled.address)
+
+    def __call__(self, threads: int, *arguments: int) -> None:
+        context = struct.pack(f"{len(arguments) + 1}q", threads, *arguments)
+        if _parallel_for()(0, threads, 1, self.compile(), context):
+            raise RuntimeError("torch could not start its threads")
+
+
+def threads_for(tensor: Tensor) -> int:
+    """Return the threads for one pass over a tensor. On a small one, a second thread costs more than it saves."""
+    return torch.get_num_threads() if tensor.numel() >= 2**15 else 1
+
+
+def at(tensor: Tensor | None) -> int:
+    """Return a tensor's address in floats, or 0 for none."""
+    return 0 if tensor is None else address(tensor) >> 2
+
+
+def bits(value: float) -> int:
+    """Pass a float as an argument; `unbits` reads it."""
+    return struct.unpack("q", struct.pack("d", value))[0]  # type: ignore[no-any-return]
+
+
+@intrinsic
+def unbits(_: Any, value: Any) -> Any:
+    return types.float64(value), lambda _, builder, __, values: builder.bitcast(values[0], ir.DoubleType())
+
+
+@intrinsic(prefer_literal=True)
+def unpack(_: Any, context: Any, start: Any, count: Any) -> Any:
+    """Read `count` integers of a kernel's context as a tuple."""
+    kind = types.UniTuple(types.int64, count.literal_value)
+
+    def generate(target: Any, builder: Any, __: Any, values: Any) -> Any:
+        first = builder.gep(builder.bitcast(values[0], INT.as_pointer()), [values[1]])
+        return target.make_tuple(builder, kind, [builder.load(builder.gep(first, [INT(i)])) for i in range(len(kind))])
+
+    return kind(context, types.int64, count), generate

@@ -1,0 +1,47 @@
+"""Layer normalisation over the last dimension, with the modulation that follows it."""
+
+import math
+
+from torch import Tensor
+
+from stepfold.backends.cpu.kernels import buffers
+from stepfold.backends.cpu.kernels.epilogue import as_rows, describe
+from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, threads_for, unbits, unpack
+from stepfold.backends.cpu.kernels.product import finish
+from stepfold.backends.cpu.kernels.simd import LANES, fma, lane_sum, load, splat, store
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    activation: str = "none",
+    factor: Tensor | None = None,
+    addend: Tensor | None = None,
+) -> Tensor:
+    """The width is a multiple of LANES."""
+    (source, spacing), out, width = as_rows(x), buffers.empty(x.shape), x.shape[-1]
+    epilogue, _alive = describe(out, bias, activation, factor, addend)
+    _layer_norm(threads_for(x), at(source), spacing, x.numel() // width, width, at(weight), bits(epsilon), *epilogue)
+    return out
+
+
+@Kernel
+def _layer_norm(begin: int, end: int, context: int) -> None:
+    threads, x, spacing, rows, width, weight, epsilon = unpack(context, 0, 7)
+    epilogue = unpack(context, 7, 10)
+    for row in range(rows * begin // threads, rows * end // threads):
+        source, target = x + row * spacing, epilogue[0] + row * width
+        total = squares = splat(0)
+        for c in range(0, width, LANES):
+            total = total + load(source + c)
+        mean = splat(lane_sum(total) / width)
+        for c in range(0, width, LANES):
+            centred = load(source + c) - mean
+            squares = fma(centred, centred, squares)
+        scale = splat(1 / math.sqrt(lane_sum(squares) / width + unbits(epsilon)))
+        for c in range(0, width, LANES):
+            value = (load(source + c) - mean) * scale
+            store(target + c, value * load(weight + c) if weight else value)
+        finish(target, row, 1, 0, width // LANES, epilogue)

@@ -1,0 +1,92 @@
+"""One level of Strassen's product on packed weights: seven half-size products in place of eight.
+
+The halves are a block's upper and lower rows, the first and second half of the inputs, and two neighbouring panels.
+Sums of weights are formed a slice at a time in cache, so they take no memory.
+"""
+
+from stepfold.backends.cpu.kernels.product import multiply
+from stepfold.backends.cpu.kernels.simd import (
+    LANES,
+    PANEL,
+    absolute,
+    fma,
+    helper,
+    lane_max,
+    load,
+    maximum,
+    splat,
+    store,
+)
+
+_DEPTH = 256
+# A row takes on the rounding of the row that it is paired with, so the two must be within this factor in size.
+_BALANCE = 16
+
+
+def scratch_floats(rows: int, depth: int) -> int:
+    return (5 * (depth // 2 + LANES) + 7 * PANEL) * (rows // 2) + _DEPTH * PANEL
+
+
+@helper
+def sum_rows(x: int, spacing: int, half: int, depth: int, sums: int) -> bool:
+    """Form the five sums of the input's quarters. Return False if the rows are too unequal for this method."""
+    middle = depth // 2
+    step = (middle + LANES) * half
+    for i in range(half):
+        upper, lower, target = x + i * spacing, x + (half + i) * spacing, sums + i * (middle + LANES)
+        above = below = splat(0)
+        for k in range(0, middle, LANES):
+            a11, a12, a21, a22 = load(upper + k), load(upper + middle + k), load(lower + k), load(lower + middle + k)
+            above = maximum(above, maximum(absolute(a11), absolute(a12)))
+            below = maximum(below, maximum(absolute(a21), absolute(a22)))
+            store(target + k, a11 + a22)
+            store(target + step + k, a21 + a22)
+            store(target + 2 * step + k, a11 + a12)
+            store(target + 3 * step + k, a21 - a11)
+            store(target + 4 * step + k, a12 - a22)
+        first, second = lane_max(above), lane_max(below)
+        if not (first <= _BALANCE * second and second <= _BALANCE * first):
+            return False
+    return True
+
+
+@helper
+def _add(first: int, sign: float, second: int, count: int, target: int) -> int:
+    for i in range(0, count, LANES):
+        store(target + i, fma(load(second + i), splat(sign), load(first + i)))
+    return target
+
+
+@helper
+def multiply_pair(x: int, spacing: int, half: int, depth: int, sums: int, weight: int) -> int:
+    """Multiply by the two panels at `weight`. Return the address of the results, one panel's rows after the other's."""
+    middle = depth // 2
+    row, size = middle + LANES, half * PANEL
+    step, out = row * half, sums + 5 * row * half
+    mixed = out + 7 * size
+    slices = (middle + _DEPTH - 1) // _DEPTH
+    stride = (middle + slices - 1) // slices
+    for k in range(0, middle, stride):
+        n = min(stride, middle - k)
+        b11, count, s = weight + k * PANEL, n * PANEL, sums + k
+        b21, b12, b22 = b11 + middle * PANEL, b11 + depth * PANEL, b11 + (depth + middle) * PANEL
+        onward = count if k + n < middle else (2 * depth - k) * PANEL
+        a11, a22, v = x + k, x + half * spacing + middle + k, PANEL // LANES
+        multiply(half, v, n, s + step, row, 1, b11, PANEL, out + size, k, 0)
+        multiply(half, v, n, a22, spacing, 1, _add(b21, -1.0, b11, count, mixed), PANEL, out + 3 * size, k, 0)
+        multiply(half, v, n, s + 3 * step, row, 1, _add(b11, 1.0, b12, count, mixed), PANEL, out + 5 * size, k, 0)
+        multiply(half, v, n, s, row, 1, _add(b11, 1.0, b22, count, mixed), PANEL, out, k, b11 + onward)
+        multiply(
+            half, v, n, s + 4 * step, row, 1, _add(b21, 1.0, b22, count, mixed), PANEL, out + 6 * size, k, b21 + onward
+        )
+        multiply(
+            half, v, n, a11, spacing, 1, _add(b12, -1.0, b22, count, mixed), PANEL, out + 2 * size, k, b12 + onward
+        )
+        multiply(half, v, n, s + 2 * step, row, 1, b22, PANEL, out + 4 * size, k, b22 + onward)
+    for i in range(out, out + size, LANES):
+        m1, m2, m3, m4, m5 = load(i), load(i + size), load(i + 2 * size), load(i + 3 * size), load(i + 4 * size)
+        store(i, m1 + m4 - m5 + load(i + 6 * size))
+        store(i + size, m2 + m4)
+        store(i + 2 * size, m3 + m5)
+        store(i + 3 * size, m1 - m2 + m3 + load(i + 5 * size))
+    return out

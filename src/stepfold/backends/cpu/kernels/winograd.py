@@ -1,0 +1,124 @@
+"""Ways to compute a tile of a 3x3 convolution, and their transforms as straight-line vector code.
+
+Each computes `A [(G g G') * (B d B')] A'` for a kernel g and an input patch d (Lavin and Gray, "Fast Algorithms for
+Convolutional Neural Networks"). The product in the middle, summed over channels, is one matrix product for each point.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from stepfold.backends.cpu.kernels.simd import Emitter, instruction
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    name: str
+    inputs: np.ndarray  # B: (points, patch)
+    weights: np.ndarray  # G: (points, 3)
+    outputs: np.ndarray  # A: (tile, points)
+    upsamples: bool = False
+
+    @property
+    def points(self) -> int:
+        return len(self.inputs) ** 2
+
+    @property
+    def patch(self) -> int:
+        return int(self.inputs.shape[1])
+
+    @property
+    def tile(self) -> int:
+        return len(self.outputs)
+
+
+def _toom_cook(*roots: float) -> Scheme:
+    """Interpolate at the roots and at infinity."""
+    points, tile = np.array(roots, float), len(roots) - 1
+    others = [np.delete(points, i) for i in range(len(points))]
+    inputs = np.array([*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]])
+    scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
+    weights = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
+    outputs = np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
+    return Scheme(f"{tile}x{tile}", inputs, weights, outputs)
+
+
+def _after_upsampling(scheme: Scheme) -> Scheme:
+    """Read the low-resolution image instead of its twofold nearest upsampling.
+
+    A row of the upsampled patch is a, b, b, c, c, d. That makes the transform at the root -1 vanish, so it is dropped.
+    """
+    inputs = scheme.inputs @ np.eye(scheme.tile // 2 + 2)[(np.arange(scheme.patch) + 1) // 2]
+    kept = np.abs(inputs).max(axis=1) > 1e-9
+    return Scheme(f"upsampled {scheme.name}", inputs[kept], scheme.weights[kept], scheme.outputs[:, kept], True)
+
+
+_LARGEST = _toom_cook(0, 1, -1, 2, -2, 1 / 2, -1 / 2)
+SCHEMES = (
+    Scheme("direct", np.eye(3), np.eye(3), np.ones((1, 3))),
+    _toom_cook(0, 1, -1),
+    _toom_cook(0, 3 / 4, -3 / 4, 3 / 2, -3 / 2),  # These roots round less than 1 and 2 do.
+    _LARGEST,
+    _after_upsampling(_toom_cook(0, 1, -1, 2, -1 / 2)),
+    _after_upsampling(_LARGEST),
+)
+
+
+def _apply(emit: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
+    """Multiply vectors by a constant matrix. Rows for opposite roots share their even and odd halves."""
+    builder, halves = emit.builder, {}
+
+    def combine(terms: tuple[tuple[float, int], ...]) -> Any:
+        if terms not in halves:
+            (scale, index), *rest = sorted(terms, key=lambda term: term[0] != 1)
+            total = values[index] if scale == 1 else builder.fmul(values[index], emit.splat(scale))
+            for scale, index in rest:
+                total = emit.fma(values[index], emit.splat(scale), total)
+            halves[terms] = total
+        return halves[terms]
+
+    results = []
+    for row in matrix.round(12).tolist():
+        even, odd = (tuple((x, i) for i, x in enumerate(row) if x and i % 2 == parity) for parity in (0, 1))
+        if not (even and odd):
+            results.append(combine(even or odd))
+        elif odd[0][0] < 0:
+            results.append(builder.fsub(combine(even), combine(tuple((-x, i) for x, i in odd))))
+        else:
+            results.append(builder.fadd(combine(even), combine(odd)))
+    return results
+
+
+def _transform(field: str) -> Any:
+    """Make `transform(scheme, source, source_step, target, target_step)`, from one square of vectors to another."""
+
+    @instruction(types.void, *[types.int64] * 5)
+    def transform(emit: Emitter, index: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
+        builder = emit.builder
+        builder.function.attributes.add("noinline")
+        source, target, done = emit.pointer(source), emit.pointer(target), builder.append_basic_block()
+        switch = builder.switch(index, done)
+        for case, scheme in enumerate(SCHEMES):
+            block, matrix = builder.append_basic_block(), getattr(scheme, field)
+            switch.add_case(case, block)
+            builder.position_at_end(block)
+            reading, writing, half = source, target, []
+            for _ in range(matrix.shape[1]):
+                row = []
+                for _ in range(matrix.shape[1]):
+                    row.append(emit.load(reading))
+                    reading = emit.offset(reading, source_step)
+                half.append(_apply(emit, matrix, row))
+            # Each column is stored as soon as it is ready, which keeps the fewest vectors alive.
+            for j, column in enumerate(zip(*half, strict=True)):
+                for i, value in enumerate(_apply(emit, matrix, list(column))):
+                    emit.store(emit.offset(writing, target_step, i * len(matrix) + j), value)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return transform
+
+
+transform_input, transform_weights, transform_output = map(_transform, ("inputs", "weights", "outputs"))

@@ -1,0 +1,35 @@
+"""Passes that put stepfold's CPU kernels in place of ATen's, in a graph of static shapes."""
+
+from torch.fx import Graph
+
+from stepfold.backends.cpu.lowering.attention import lower_attention
+from stepfold.backends.cpu.lowering.convolution import lower_convolutions, pointwise_as_linear
+from stepfold.backends.cpu.lowering.epilogue import fuse_epilogues, split_gated
+from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, Layer, choose_forms
+from stepfold.backends.cpu.lowering.linear import lower_kept_products, lower_linears
+from stepfold.backends.cpu.lowering.norms import lower_group_norms, lower_layer_norms
+from stepfold.backends.cpu.lowering.sharing import share_batch_halves
+from stepfold.graph.cost import flops
+from stepfold.passes import Rewrites
+from stepfold.passes.projections import fuse_projections
+
+# With more rows than this, a wider product is no faster than several narrow ones.
+_FUSED_ROWS = 512
+
+
+def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
+    if sum(map(flops, graph.nodes)) < MIN_FLOPS:
+        return
+    layers: list[Layer] = []
+    rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)
+    rewrites.apply("epilogue", split_gated, graph)
+    rewrites.apply("norms", lower_group_norms, graph)
+    rewrites.apply("norms", lower_layer_norms, graph)
+    rewrites.apply("convolution", pointwise_as_linear, graph)
+    rewrites.apply("convolution", lower_convolutions, graph, layers, rewrites.skip)
+    rewrites.apply("linear", lower_linears, graph, layers, "strassen" not in rewrites.skip)
+    rewrites.apply("linear", lower_kept_products, graph)
+    rewrites.counts.update(choose_forms(graph, layers, rewrites.budget))
+    rewrites.apply("attention", lower_attention, graph, "prune_keys" not in rewrites.skip)
+    rewrites.apply("epilogue", fuse_epilogues, graph)
+    rewrites.apply("share_batch", share_batch_halves, graph)

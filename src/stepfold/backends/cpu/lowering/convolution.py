@@ -1,0 +1,122 @@
+"""Run 3x3 convolutions on the tiled kernel, taking in what comes before them, and 1x1 convolutions as linear layers.
+
+From the inside out, a convolution absorbs zero padding, a twofold nearest upsampling, SiLU, and a group norm's scale
+and shift. Grouped, dilated and other convolutions are left alone.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from stepfold.backends.cpu.kernels import group_norm
+from stepfold.backends.cpu.kernels.convolution import convolve, schedule, store_kernels
+from stepfold.backends.cpu.kernels.simd import LANES, PANEL
+from stepfold.backends.cpu.kernels.winograd import SCHEMES, Scheme
+from stepfold.backends.cpu.lowering.layers import (
+    BYTE,
+    MIN_FLOPS,
+    Form,
+    Layer,
+    dense,
+    is_plain,
+    nodes_calling,
+    padded,
+    permuted,
+    round_up,
+    trimmed,
+)
+from stepfold.graph import arguments, aten, calls, emit, spec, substitute
+from stepfold.graph.cost import flops
+from stepfold.passes.dependence import weights_only
+from stepfold.passes.frames import doubles, per_axis, without_zero_padding
+
+# Kernels up to this size stay in the last-level cache from one block of tiles to the next.
+_CACHED_BYTES = 8 * 2**20
+
+
+def pointwise_as_linear(graph: Graph) -> int:
+    count = 0
+    for node, given in _candidates(graph, 1):
+        if given["stride"] == (1, 1) and given["padding"] == (0, 0):
+            weight, x = given["weight"], permuted(node, given["input"], (0, 2, 3, 1))
+            like = spec(weight).reshaped(*spec(weight).shape[:2])
+            matrix = emit(node, aten.reshape.default, weight, like.shape, like=like)
+            like = spec(x).reshaped(*spec(x).shape[:3], like.shape[0])
+            result = emit(node, aten.linear.default, x, matrix, given["bias"], like=like)
+            substitute(node, permuted(node, result, (0, 3, 1, 2)))
+            count += 1
+    return count
+
+
+def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str]) -> int:
+    count = 0
+    for node, given in _candidates(graph, 3):
+        stride, other_stride = given["stride"]
+        if stride != other_stride:
+            continue
+        x: Any
+        x, (left, _, top, _) = without_zero_padding(given["input"], 2)
+        padding = (top + given["padding"][0], left + given["padding"][1])
+        upsamples = (stride, *padding) == (1, 1, 1) and doubles(x) and not {"upsample", "winograd"}.intersection(skip)
+        x = x.args[0] if upsamples else x
+        activate = calls(x, aten.silu.default) and len(x.users) == 1
+        x = x.args[0] if activate else x
+        x, norm = x.args if calls(x, group_norm.apply) and len(x.users) == 1 else (x, None)
+
+        batch, outputs, rows, columns = spec(node).shape
+        shape, channels = (batch, round_up(outputs), rows, columns), round_up(spec(x).shape[1])
+        weight, bias = padded(node, given["weight"], (shape[1], channels)), padded(node, given["bias"], shape[1:2])
+        settings = {"stride": stride, "padding": padding, "norm": norm, "activate": activate}
+        x, like = padded(node, x, (batch, channels)), spec(node).reshaped(*shape)
+        kernel = emit(node, convolve, x, weight, dense(node, bias), shape, like=like, **settings)
+        fast = stride == 1 and "winograd" not in skip
+        schemes = [scheme for scheme in SCHEMES if scheme.upsamples == upsamples and (fast or scheme.tile == 1)]
+        layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate))))
+        substitute(node, trimmed(node, kernel, 1))
+        count += 1
+    return count
+
+
+def estimate(scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bool, stored: bool) -> float:
+    """Predict a convolution's time, in vector multiply-adds. `benchmarks.costs tiles` tests it."""
+    batch, outputs, rows, columns = shape
+    tiles, points = batch * -(-rows // scheme.tile) * -(-columns // scheme.tile), scheme.points
+    blocks, shares = schedule(tiles, points, outputs, stored, torch.get_num_threads())
+    kernels = channels * outputs / LANES
+    products = 1.05 * points * tiles * kernels
+    reading = shares * tiles * channels / LANES * (scheme.patch**2 * (16 if activate else 4) + 8 * points)
+    writing = tiles * outputs / LANES * (6 * points + 4 * scheme.tile**2)
+    if not stored:
+        return 1.1 * products + reading + writing + blocks * kernels * (190 + 2 * points)
+    nbytes = 4 * points * channels * outputs
+    fetching = BYTE * nbytes * (1 if nbytes <= _CACHED_BYTES else blocks)
+    return max(products, fetching) + 0.2 * min(products, fetching) + reading + writing
+
+
+def _forms(schemes: list[Scheme], shape: tuple[int, ...], channels: int, activate: bool) -> Iterator[Form]:
+    for scheme in schemes:
+        index, labels = SCHEMES.index(scheme), ("winograd",) * (scheme.tile > 1) + ("upsample",) * scheme.upsamples
+        for stored in (False, True):
+            cost = estimate(scheme, shape, channels, activate, stored)
+            layout = (-(-shape[1] // PANEL), scheme.points, channels, PANEL)
+            yield Form(
+                cost, {"index": index, "stored": stored}, labels, (store_kernels, index) if stored else (), layout
+            )
+
+
+def _candidates(graph: Graph, size: int) -> Iterator[tuple[Node, dict[str, Any]]]:
+    fixed = weights_only(graph)
+    for node in nodes_calling(graph, aten.conv2d.default):
+        given = arguments(node)
+        given |= {name: per_axis(given[name], 2) for name in ("stride", "padding", "dilation")}
+        if (
+            is_plain(node, given["input"], given["weight"], given["bias"])
+            and given["weight"] in fixed
+            and len(spec(node).shape) == 4
+            and spec(given["weight"]).shape[2:] == (size, size)
+            and (given["groups"], *given["dilation"]) == (1, 1, 1)
+            and flops(node) >= MIN_FLOPS
+        ):
+            yield node, given

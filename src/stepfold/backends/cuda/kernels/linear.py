@@ -1,0 +1,118 @@
+# mypy: allow-untyped-defs
+"""Half-precision linear layers, where cuBLAS alone may not be the fastest."""
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from stepfold.backends.cuda.choice import fastest
+from stepfold.backends.cuda.kernels import rows
+from stepfold.backends.cuda.kernels.functions import activate
+from stepfold.backends.cuda.kernels.launch import aligned, launch, pointer
+
+# Rows, columns, warps, stages, and whether a program stays on its multiprocessor from tile to tile. Two programs of the
+# second kind share a multiprocessor, so that one's activation overlaps the other's products.
+_LARGE_TILES = ((128, 256, 8, 3, True), (128, 128, 4, 3, False))
+_SMALL_TILES = ((64, 64, 4, 5, False),)
+_DEPTH = 64
+
+
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
+    """Graph operation: a layer and its activation. If `gate` is 0 or 1, that half is activated and gates the other."""
+    flat, bias = x.reshape(-1, x.shape[-1]), bias if bias is None else bias.contiguous()
+    layer = aligned(flat), aligned(weight), bias, kind, gate
+    candidates = {"cublas": partial(_apart, *layer)}
+    if kind in ("gelu_tanh", "relu") and gate is None and bias is not None:
+        candidates["cublas epilogue"] = partial(
+            torch._addmm_activation, bias, flat, weight.t(), use_gelu=kind != "relu"
+        )
+    for tile in _LARGE_TILES if len(flat) > 256 else _SMALL_TILES:
+        candidates[f"triton {tile}"] = partial(_together, *layer, *tile)
+    problem = flat.shape, weight.shape, x.dtype, bias is None, kind, gate
+    return fastest(problem, x.device, candidates).unflatten(0, x.shape[:-1])
+
+
+def deep_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Graph operation: a layer with few rows and many inputs. Cutting its sums into pieces can fill the GPU."""
+    flat = x.flatten(0, -2)
+    candidates = {"whole": partial(torch.nn.functional.linear, flat, weight, bias)}
+    for pieces in (3, 6, 12):
+        if x.shape[-1] % (8 * pieces) == 0:
+            candidates[f"{pieces} pieces"] = partial(_in_pieces, flat, weight, bias, pieces)
+    return fastest((flat.shape, weight.shape, x.dtype), x.device, candidates).unflatten(0, x.shape[:-1])
+
+
+def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
+    left, right = (item.unflatten(1, (pieces, -1)).transpose(0, 1) for item in (x, weight))
+    terms = [*torch.bmm(left, right.mT, out_dtype=torch.float32), *([] if bias is None else [bias])]
+    line = "y0 = " + " + ".join(f"x{i}" for i in range(len(terms)))
+    return rows.fused((line,), terms[0].shape, None, [(terms[0].shape, x.dtype)], *terms)[0]
+
+
+def _apart(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
+    pieces = torch.nn.functional.linear(x, weight, bias).chunk(1 if gate is None else 2, 1)
+    line = f"y0 = activate(x{gate or 0}, {kind!r})" + ("" if gate is None else f" * x{1 - gate}")
+    return rows.fused((line,), pieces[0].shape, None, [(pieces[0].shape, x.dtype)], *pieces)[0]
+
+
+def _together(
+    x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None,
+    height: int, width: int, warps: int, stages: int, stays: bool,
+) -> Tensor:  # fmt: skip
+    halves = 1 if gate is None else 2
+    result, width = x.new_empty(len(x), len(weight) // halves), width // halves
+    blocks = (x, [height, _DEPTH]), (weight, [width, _DEPTH]), (result, [height, width])
+    tensors = [TensorDescriptor(pointer(item), list(item.shape), list(item.stride()), block) for item, block in blocks]
+    programs = triton.cdiv(len(x), height) * triton.cdiv(result.shape[1], width)
+    if stays and x.is_cuda:
+        programs = min(programs, torch.cuda.get_device_properties(x.device).multi_processor_count)
+    sizes = *result.shape, x.shape[1]
+    settings = kind, gate, height, width, _DEPTH, stays
+    launch(_linear, (programs,), *tensors, bias, *sizes, *settings, num_warps=warps, num_stages=stages)
+    return result
+
+
+@triton.jit(do_not_specialize=["m"])
+def _linear(
+    x, weight, result, bias, m, n, k, KIND: tl.constexpr, GATE: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, STAYS: tl.constexpr,
+):  # fmt: skip
+    if STAYS:
+        tiles = tl.cdiv(m, HEIGHT) * tl.cdiv(n, WIDTH)
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+            _tile(tile, x, weight, result, bias, m, n, k, KIND, GATE, HEIGHT, WIDTH, DEPTH)
+    else:
+        _tile(tl.program_id(0), x, weight, result, bias, m, n, k, KIND, GATE, HEIGHT, WIDTH, DEPTH)
+
+
+@triton.jit
+def _tile(
+    tile, x, weight, result, bias, m, n, k, KIND: tl.constexpr, GATE: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    # Tiles go in bands of eight rows, whose inputs stay in the cache.
+    band = 8 * tl.cdiv(n, WIDTH)
+    rows = tl.minimum(tl.cdiv(m, HEIGHT) - tile // band * 8, 8)
+    top, left = (tile // band * 8 + tile % band % rows) * HEIGHT, tile % band // rows * WIDTH
+    first, second = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for step in range(tl.cdiv(k, DEPTH)):
+        inputs = x.load([top, step * DEPTH])
+        first = tl.dot(inputs, weight.load([left, step * DEPTH]).T, first)
+        if GATE is not None:
+            second = tl.dot(inputs, weight.load([n + left, step * DEPTH]).T, second)
+    if bias is not None:
+        column = left + tl.arange(0, WIDTH)
+        first += tl.load(bias + column, column < n).to(tl.float32)[None, :]
+        if GATE is not None:
+            second += tl.load(bias + n + column, column < n).to(tl.float32)[None, :]
+    if GATE is None:
+        value = activate(first, KIND)
+    elif GATE == 0:
+        value = activate(first, KIND) * second
+    else:
+        value = first * activate(second, KIND)
+    result.store([top, left], value.to(result.dtype))

@@ -1,0 +1,137 @@
+"""Elementwise work, with any reductions along one axis, as a single kernel.
+
+A body is lines of Triton that compute `y0`, `y1`, ... from `x0`, `x1`, ... on single-precision tiles. It may call
+what `functions` has. The loads and stores round it are written here, for the layout that the tensors turn out to have.
+"""
+
+import linecache
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from stepfold.backends.cuda.kernels import functions
+from stepfold.backends.cuda.kernels.launch import launch
+from stepfold.base.tensors import text_digest
+
+Sizes = tuple[int, ...]
+Body = tuple[str, ...]
+
+_TILE = 2048
+# Sizes and strides that are multiples of this are passed divided by it, which tells Triton that it may load vectors.
+_VECTOR = 8
+
+
+def fused(
+    body: Body, shape: Sizes, axis: int | None, results: Sequence[tuple[Sizes, torch.dtype]], *inputs: Tensor
+) -> list[Tensor]:
+    """Graph operation: run a body over `shape`. Results are laid out like the largest input, with `axis` innermost."""
+    lead = max(inputs, key=Tensor.numel).expand(shape).stride()
+    order = sorted(range(len(shape)), key=lambda i: -lead[i]) if _is_spread(shape, lead) else range(len(shape))
+    order = sorted(order, key=lambda i: i == axis)
+    outputs = [torch.empty_permuted(size, order, dtype=dtype, device=inputs[0].device) for size, dtype in results]
+    apply(body, inputs, outputs, shape, axis)
+    return outputs
+
+
+def apply(body: Body, inputs: Sequence[Tensor], outputs: Sequence[Tensor], shape: Sizes, axis: int | None) -> None:
+    """Fill the outputs. Each has the whole shape, or a size of 1 along `axis`."""
+    tensors = [*inputs, *outputs]
+    strides = tuple(tensor.expand(shape).stride() for tensor in tensors)
+    kernel, programs, numbers, warps = _prepare(tuple(body), len(inputs), tuple(shape), strides, axis)
+    launch(kernel, (programs,), *tensors, *numbers, num_warps=warps)
+
+
+def _is_spread(shape: Sizes, strides: Sizes) -> bool:
+    return all(stride or size == 1 for size, stride in zip(shape, strides, strict=True))
+
+
+@dataclass
+class _Dimension:
+    size: int
+    strides: Sizes  # one for each tensor
+
+
+def _dimensions(shape: Sizes, strides: Sequence[Sizes], axis: int | None) -> list[_Dimension]:
+    """Order the dimensions as the last output lies in memory, and join those that every tensor walks as one."""
+    order = sorted((i for i, size in enumerate(shape) if size > 1 and i != axis), key=lambda i: -strides[-1][i])
+    joined: list[_Dimension] = []
+    for i in order:
+        inner = _Dimension(shape[i], tuple(item[i] for item in strides))
+        if joined and joined[-1].strides == tuple(stride * inner.size for stride in inner.strides):
+            inner.size *= joined.pop().size
+        joined.append(inner)
+    if axis is not None:
+        joined.append(_Dimension(shape[axis], tuple(item[axis] for item in strides)))
+    return joined or [_Dimension(1, (1,) * len(strides))]
+
+
+@lru_cache(4096)
+def _prepare(
+    body: Body, inputs: int, shape: Sizes, strides: tuple[Sizes, ...], axis: int | None
+) -> tuple[Any, int, Sizes, int]:
+    """Return the kernel, its number of programs, its integer arguments and its number of warps."""
+    *outer, inner = _dimensions(shape, strides, axis)
+    height = math.prod(dimension.size for dimension in outer)
+    columns = triton.next_power_of_2(inner.size)
+    if axis is None:
+        columns = min(columns, 64) if outer else _TILE
+    rows = max(1, _TILE // columns)
+    reach = max(sum(map(math.prod, zip(shape, item, strict=True))) for item in strides)
+    wide = ".to(tl.int64)" if reach > 2**30 else ""
+    numbers: dict[str, int] = {}
+
+    def number(value: int, vector: bool = False) -> str:
+        name, unit = f"n{len(numbers)}", _VECTOR if vector and value % _VECTOR == 0 else 1
+        numbers[name] = value // unit
+        return name if unit == 1 else f"({name}{wide} * {unit})"
+
+    lines = [
+        f"ROWS: tl.constexpr = {rows}",
+        f"COLUMNS: tl.constexpr = {columns}",
+        f"width = {number(inner.size, vector=True)}",
+        f"program = tl.program_id(0){wide}",
+        f"across = {'tl.cdiv(width, COLUMNS)' if axis is None else 1}",
+        "row = program // across * ROWS + tl.arange(0, ROWS)[:, None]",
+        f"column = {'program % across * COLUMNS + ' * (axis is None)}tl.arange(0, COLUMNS)[None, :]",
+        f"present = row < {number(height)}",
+        "inside = column < width",
+        "i0 = row",
+    ]
+    for i in reversed(range(1, len(outer))):
+        size = number(outer[i].size)
+        lines += [f"i{i} = i0 % {size}", f"i0 = i0 // {size}"]
+
+    stores = []
+    for k, step in enumerate(inner.strides):
+        terms = [f"i{i} * {number(item.strides[k], step == 1)}" for i, item in enumerate(outer) if item.strides[k]]
+        if not terms and (k >= inputs or not step):
+            terms = ["0 * row"]
+        mask = " & ".join(["present"] * bool(terms) + ["inside"] * bool(step))
+        if step:
+            terms.append("column" if step == 1 else f"column * {number(step)}")
+        place = " + ".join([f"p{k}", *terms])
+        if k < inputs:
+            lines.append(f"x{k} = tl.load({place}, {mask}).to(tl.float32)")
+        else:
+            stores.append(f"tl.store({place}, y{k - inputs}, {mask})")
+    kernel = _compile(len(strides), tuple(numbers), (*lines, *body, *stores))
+    programs = triton.cdiv(height, rows) * triton.cdiv(inner.size, columns)
+    return kernel, programs, tuple(numbers.values()), min(16, max(4, columns // 512))
+
+
+@cache
+def _compile(pointers: int, numbers: tuple[str, ...], lines: Body) -> Any:
+    name = f"rows_{text_digest(lines)[:12]}"
+    parameters = ", ".join([*(f"p{k}" for k in range(pointers)), *numbers])
+    source = "\n    ".join([f"def {name}({parameters}):", *lines]) + "\n"
+    # Triton reads a kernel's source through `inspect`.
+    linecache.cache[f"<{name}>"] = len(source), None, source.splitlines(True), f"<{name}>"
+    scope = dict(vars(functions))
+    exec(compile(source, f"<{name}>", "exec"), scope)
+    return triton.jit(scope[name], do_not_specialize=numbers)

@@ -1,0 +1,82 @@
+"""The `onnxruntime` backend."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from stepfold.backends.base import Engine, Job
+from stepfold.backends.onnx_file import INLINE_BYTES, make_initializers
+from stepfold.backends.ort.attention import fuse_attention
+from stepfold.backends.ort.providers import CPU, candidates
+from stepfold.backends.ort.runner import ArrayRunner, OrtRunner, session_options
+from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
+from stepfold.base.options import Runtime
+from stepfold.base.tensors import memory
+from stepfold.errors import require
+from stepfold.graph import duplicate, is_tensor, results, spec
+
+SIZES = "any"
+COPIES_WEIGHTS = True
+
+lower = lower_for_onnx
+
+
+def probe(device: torch.device, runtime: Runtime) -> str:
+    return onnx_versions() + " with the CPU provider's operators" * _on_cpu(device, runtime)
+
+
+def build(job: Job) -> bytes:
+    graph = duplicate(job.graph)
+    if _on_cpu(job.device, job.runtime):
+        fuse_attention(graph)
+    return to_onnx(graph, job.profile.usual)
+
+
+def load(job: Job, artifact: bytes) -> Engine:
+    return _Engine(job, artifact)
+
+
+def open_file(path: Path, device: torch.device, runtime: Runtime) -> OrtRunner:
+    # A model's weights may be in any of the files beside it.
+    identity = sorted(
+        (item.name, item.stat().st_size, item.stat().st_mtime_ns) for item in path.parent.iterdir() if item.is_file()
+    )
+    return ArrayRunner(path, session_options(), device, runtime, (path, identity))
+
+
+def _on_cpu(device: torch.device, runtime: Runtime) -> bool:
+    return candidates(device, runtime) == [[CPU]]
+
+
+class _Engine:
+    def __init__(self, job: Job, artifact: bytes) -> None:
+        model, options = onnx.load_from_string(artifact), session_options()
+        from_array = require("onnxruntime").OrtValue.ortvalue_from_numpy_with_onnx_type
+        external = list(make_initializers(model, job.constants if job.copy else {}, INLINE_BYTES))
+        values = []
+        for entry, tensor in external:
+            entry.external_data.add(key="location", value="memory")
+            array = np.frombuffer(memory(tensor), f"u{tensor.itemsize}").reshape(tensor.shape)
+            values.append(from_array(array, entry.data_type))
+        options.add_external_initializers([entry.name for entry, _ in external], values)
+
+        specs = [spec(node) for node in job.graph.nodes if is_tensor(node)]
+        # Without this, the provider computes in fp32 whatever the graph's types.
+        types = {"fp16": torch.float16, "bf16": torch.bfloat16}
+        tensorrt = {f"trt_{name}_enable": str(any(s.dtype is dtype for s in specs)) for name, dtype in types.items()}
+        identity = artifact, job.folded.identity, tensorrt
+        static = all(item.static for item in specs)
+        self._runner = OrtRunner(
+            model.SerializeToString(), options, job.device, job.runtime, identity, tensorrt=tensorrt, static=static
+        )
+        self._runner.share({} if job.copy else job.constants)
+        self._names, self._devices = job.inputs, [spec(node).device for node in results(job.graph)]
+        self.provider = self._runner.provider
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs = self._runner(dict(zip(self._names, inputs, strict=True)))
+        return [tensor.to(device) for tensor, device in zip(outputs, self._devices, strict=True)]

@@ -1,0 +1,35 @@
+"""Ranges of dynamic sizes, for runtimes that must be told them in advance."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stepfold.graph.expr import Expr, holds
+
+
+@dataclass(frozen=True)
+class Profile:
+    least: Mapping[str, int]
+    usual: Mapping[str, int]
+    most: Mapping[str, int]
+
+    def covers(self, sizes: Mapping[str, int]) -> bool:
+        return all(self.least[name] <= size <= self.most[name] for name, size in sizes.items())
+
+    @classmethod
+    def around(cls, sizes: Mapping[str, int], guards: tuple[Expr, ...]) -> "Profile":
+        """Reach from half to twice each size, as far as the guards allow: both ends must be shapes that can run."""
+        return cls(_stretched(sizes, guards, 1 / 2), dict(sizes), _stretched(sizes, guards, 2))
+
+
+def _stretched(sizes: Mapping[str, int], guards: tuple[Expr, ...], factor: float) -> dict[str, int]:
+    together = {name: max(1, int(size * factor)) for name, size in sizes.items()}
+    if holds(guards, together):
+        return together
+    result = dict(sizes)
+    for size in dict.fromkeys(sizes.values()):  # Equal sizes are probably tied, so they move as one.
+        for other in range(max(1, int(size * factor)), size, 1 if factor < 1 else -1):
+            moved = result | {name: other for name in sizes if sizes[name] == size}
+            if holds(guards, moved):
+                result = moved
+                break
+    return result

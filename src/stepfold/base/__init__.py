@@ -1,0 +1,1 @@
+"""What every layer uses: options, the store, calls, tensors, timing, and torch's private interfaces."""

@@ -1,0 +1,1 @@
+"""From a recording to loaded engines: plan, budget, fold and load."""

@@ -1,0 +1,1 @@
+"""A policy's whole sampling loop as one stage."""

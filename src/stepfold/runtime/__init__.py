@@ -1,0 +1,1 @@
+"""What answers a call: the stage, its router, the check, and the run."""

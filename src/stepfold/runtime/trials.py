@@ -1,0 +1,94 @@
+"""How `auto` chooses a backend for each part: by timing, and only where a trial can win back what it costs."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from stepfold import backends
+from stepfold.backends import cuda
+from stepfold.backends.base import Engine
+from stepfold.base import machine
+from stepfold.base.accuracy import check
+from stepfold.base.timing import peak_flops, race
+from stepfold.engines.plan import Plan
+from stepfold.errors import UnavailableError, summarise
+from stepfold.graph import specialise
+from stepfold.graph.cost import flops
+from stepfold.passes.split import Part
+from stepfold.runtime.route import Route, Run
+
+# Runtimes reach about this share of the processor's peak on whole models, doing all of the arithmetic.
+_ATTAINABLE = 0.85
+# The torch backend's kernels can do this many times less arithmetic.
+_OWN_KERNELS = 3
+# No trial is expected to save more than this share of a part's time.
+_HOPED_GAIN = 0.4
+# A challenger must win by more than timing noise.
+_MARGIN = 0.92
+# A part that takes less than this many seconds meets its rival only as it would any other backend.
+_WORTH_A_RIVAL = 2e-3
+
+
+def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
+    """Yield the trials that would pay if each part ran `foresight` times as long again as it has so far."""
+    plan = route.plan
+    if plan.options.backend != "auto":
+        return
+    rival = plan.options.rival
+    for part, choice in plan.choices.items():
+        unraced = rival != choice.backend and rival not in choice.trials
+        if rival and unraced and not (part.random or part.dynamic) and _WORTH_A_RIVAL < choice.fastest < math.inf:
+            yield part, rival
+        if part.random or choice.runs < 2 or choice.fastest == math.inf:
+            continue
+        runs = foresight * choice.runs
+        hope = runs * _HOPED_GAIN * choice.fastest
+        if hope < min(backends.BUILD_SECONDS.values())[0]:  # Nearly every call stops here.
+            continue
+        for name in backends.NAMES:
+            if name == choice.backend or name in choice.trials:
+                continue
+            if name == "inductor" and _has_triton_kernels(plan):  # They are as fast, and it takes minutes.
+                continue
+            start, each = backends.BUILD_SECONDS[name]
+            cost = start + each * len(part.graph.nodes) + 5 * choice.fastest
+            if hope < cost:
+                continue
+            if runs * (choice.fastest - _floor(part, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
+                yield part, name
+
+
+def _has_triton_kernels(plan: Plan) -> bool:
+    return plan.device.type == "cuda" and "triton" not in plan.skip and cuda.supported(plan.device)
+
+
+def _floor(part: Part, route: Route) -> float:
+    """Return the least time that a runtime could take over a part."""
+    if route.plan.device.type != "cpu":
+        return 0.0
+    if part not in route.flops:
+        route.flops[part] = sum(map(flops, specialise(part.graph, route.sizes).nodes))
+    return route.flops[part] / (_ATTAINABLE * peak_flops(torch.get_num_threads()))
+
+
+def hold(run: Run, part: Part, name: str, load: Callable[[], Engine]) -> None:
+    """Race a backend against the part's current one on this call's inputs, and remember the outcome."""
+    plan = run.route.plan
+    choice, inputs = plan.choices[part], run.inputs(part)
+    current = partial(run.engines[plan.parts.index(part)], *inputs)
+    try:
+        if machine.available(plan.device) < 3 * part.weight_bytes:
+            raise UnavailableError("there is not enough memory to hold two engines")
+        with torch.no_grad(), torch._C._DisableAutocast():
+            challenger = partial(load(), *inputs)
+            check(challenger(), current(), plan.limit)
+            held, challenged = race([current, challenger], inputs)
+    except Exception as error:  # A runtime can fail in any way, and the current engine is still there.
+        choice.trials[name] = summarise(error)
+    else:
+        choice.trials |= {choice.backend: f"{held * 1e3:.2f} ms", name: f"{challenged * 1e3:.2f} ms"}
+        if challenged < _MARGIN * held:
+            choice.backend, choice.fastest = name, challenged
+    plan.remember(part)

@@ -1,0 +1,86 @@
+"""Run requests until no stage has anything left to build or choose, then check a whole one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfold.base.accuracy import numbers_in, psnr, relative_error
+from stepfold.errors import UsageError
+from stepfold.runtime import trials
+from stepfold.runtime.stage import Stage
+
+MAX_REQUESTS = 10
+# Whoever warms a model up is taken to run it this many times more, off and on a GPU. A trial must pay within them.
+EXPECTED_REQUESTS = {False: 200, True: 5000}
+# Errors add up over a loop. Beyond this many times a step's limit, some step has gone wrong.
+_DRIFT = 10
+
+Stages = Callable[[], list[Stage]]
+
+
+def settle(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str | None]:
+    """Return the whole request's relative error and PSNR, and anything that the user should know about them."""
+    note = None
+    for seed in range(MAX_REQUESTS):
+        before = _unfinished(stages())
+        actual = _request(run, seed)
+        tuners = [stage.tuner for stage in stages() if stage.tuner]
+        quiet = before == _unfinished(stages())
+        for tuner in tuners:
+            # The first requests are too slow to judge by, and a trial after the warm-up would stall a real one.
+            on_gpu = tuner.latest is not None and tuner.latest.plan.device.type != "cpu"
+            tuner.checker.foresight = quiet * EXPECTED_REQUESTS[on_gpu] / (seed + 1)
+        if quiet and not any(any(trials.worthwhile(t.latest, t.checker.foresight)) for t in tuners if t.latest):
+            break
+    else:
+        note = f"Stages were still changing after {MAX_REQUESTS} requests."
+    for tuner in tuners:
+        tuner.checker.foresight = 0.0
+
+    with _set(stages(), "enabled", False):
+        expected = _request(run, seed)
+    limit = _DRIFT * max((tuner.latest.plan.limit for tuner in tuners if tuner.latest), default=0.0)
+    if actual.shape != expected.shape or relative_error(actual, expected) > limit:
+        # A step can be right where it was checked and wrong elsewhere. A stage that fails any step now falls back.
+        with _set(tuners, "audit", True):
+            actual = _request(run, seed)
+        if actual.shape != expected.shape:
+            raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
+        if relative_error(actual, expected) > limit:
+            note = "Every call matches the original. The request amplifies rounding, or depends on more than its seed."
+    return relative_error(actual, expected), psnr(actual, expected), note
+
+
+def _unfinished(stages: list[Stage]) -> list[object]:
+    """Return what changes while stages are being watched, built or given new roles."""
+    return [(stage.tally.builds, stage.tuner.preparations) for stage in stages if stage.tuner]
+
+
+def perform(run: Callable[[int], Any], seed: int) -> Any:
+    """Perform one request on a seeded copy of the global random stream."""
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices), torch.no_grad():
+        torch.manual_seed(seed)
+        return run(seed)
+
+
+def _request(run: Callable[[int], Any], seed: int) -> Tensor:
+    output = perform(run, seed)
+    found = numbers_in(output)
+    if not found:
+        raise UsageError(f"`run` returned {type(output).__name__}; return the request's tensors, arrays or pictures")
+    return torch.cat(found)
+
+
+@contextlib.contextmanager
+def _set(objects: list[Any], name: str, value: bool) -> Iterator[None]:
+    for item in objects:
+        setattr(item, name, value)
+    try:
+        yield
+    finally:
+        for item in objects:
+            setattr(item, name, not value)

@@ -1,0 +1,1 @@
+"""Where a graph's weights are at call time, and how a change to them is noticed."""

@@ -1,0 +1,21 @@
+"""Processors without AVX-512 get other code."""
+
+from pathlib import Path
+
+import pytest
+from helpers import python
+
+from stepfold.backends.cpu import kernels
+
+CODE = """
+import sys, pytest
+from stepfold.backends.cpu.kernels.simd import LANES
+print(LANES)
+sys.exit(pytest.main(["-q", {!r}]))
+"""
+
+
+@pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
+def test_kernels_on_narrower_vectors():
+    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avx,+sse4.2"}
+    assert python(CODE.format(str(Path(__file__).with_name("test_kernels.py"))), **features).startswith("8")

@@ -1,0 +1,178 @@
+"""The Triton kernels and their passes. With no GPU they can run in Triton's interpreter."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from helpers import Function, agree, error, only, pair
+from torch import nn
+from torch.fx import Graph
+from torch.nn import functional as F
+
+if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
+    pytest.skip("there is no CUDA device, and TRITON_INTERPRET is not set", allow_module_level=True)
+pytest.importorskip("triton")
+
+from stepfold.backends import aten
+from stepfold.backends.cuda import fusion, layers
+from stepfold.backends.cuda.kernels import attention, linear
+from stepfold.backends.cuda.lowering import lower_to_triton
+from stepfold.graph import Spec, add_placeholder, emit, to_function
+from stepfold.graph.fp8 import FP8, to_fp8
+
+pytestmark = pytest.mark.gpu
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+noise = partial(torch.randn, device=DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def small_is_enough(monkeypatch):
+    for module, name in ((layers, "MIN_FLOPS"), (layers, "MIN_DOUBLED_PIXELS"), (fusion, "MIN_LONE_VALUES")):
+        monkeypatch.setattr(module, name, 1)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(aten, "lower", lambda graph, device, rewrites: lower_to_triton(graph, rewrites))
+    for module in (attention, linear):
+        monkeypatch.setattr(module, "fastest", all_agree)
+
+
+def all_agree(problem, device, candidates):
+    *others, last = (run() for name, run in candidates.items() if DEVICE == "cuda" or name.startswith(("tri", "whole")))
+    assert all(error(other, last) < 2e-3 for other in others)
+    return last
+
+
+def passes(body, *shapes, dtype=torch.float32, prepare=lambda x: x, limit=None, **attributes):
+    """Compare with eager, on the kernels and not after a retreat from them. Return what the passes did."""
+    module = Function(body, **attributes)
+    for parameter in module.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    fast, reference = pair(module.to(DEVICE, dtype), backend="torch", skip="reuse")
+    for _ in range(2):
+        inputs = [prepare(noise(shape).to(dtype)) for shape in shapes]
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            agree(fast, reference, lambda m, x=inputs: m(*x), limit or (1e-5 if dtype is torch.float32 else 3e-3))
+    assert "triton" not in fast.forward.tuner.latest.plan.skip
+    return only(fast).passes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_gated_residual_and_a_modulated_norm_are_one_kernel(dtype):
+    def body(m, x, y, modulation):
+        gate, scale, shift = modulation[:, None].chunk(3, -1)
+        x = x.transpose(1, 2) + gate * y
+        return torch.stack([x, m.norm(x) * (1 + scale) + shift])
+
+    done = passes(body, (2, 40, 7), (2, 7, 40), (2, 120), dtype=dtype, norm=nn.LayerNorm(40))
+    assert (done["triton"], done["fuse_rows"]) == (1, 6)
+
+
+def test_every_formula():
+    def body(m, x, y):
+        a = torch.addcmul(F.gelu(x), F.silu(y), x.sin(), value=0.5) - F.gelu(x, approximate="tanh") * y.cos()
+        b = (2 - a.relu()).square().exp().reciprocal() / (y.abs() + 1).sqrt() + (-x).sigmoid() ** 3
+        return F.rms_norm(b, (13,), eps=1e-3) * b.amax(-1, keepdim=True) + b.sum(1, keepdim=True)
+
+    assert passes(body, (5, 13), (13,))["triton"] == 1
+
+
+def test_what_cannot_be_one_kernel_is_not():
+    def body(m, x, y):
+        small, mean = y * 2, x.mean(-1, keepdim=True)
+        scaled = torch.add(x - mean, small, alpha=3).div(0.3, rounding_mode="floor") * (x + small)
+        return F.normalize(scaled, dim=1).sum(-1, keepdim=True) + mean.flip(0) + small.sum() + x.mean(2, keepdim=True)
+
+    assert passes(body, (2, 6, 3, 5), (5,), limit=1e-4)["triton"] > 3
+
+
+def interleaved(x):
+    a, b = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return torch.stack([-b, a], -1).flatten(3)
+
+
+def unbound(x):
+    a, b = x.reshape(*x.shape[:-1], 2, -1).unbind(-2)
+    return torch.cat([-b, a], -1)
+
+
+def sliced(x):
+    return torch.cat((-x[..., 8:], x[..., :8]), -1)
+
+
+def near_miss(x):
+    return torch.cat((-x[..., :8], x[..., 8:]), -1)
+
+
+@pytest.mark.parametrize(("turn", "width"), [(interleaved, 24), (unbound, 16), (sliced, 16), (near_miss, 16)])
+def test_a_rotary_embedding_joins_the_norm_before_it(turn, width):
+    def body(m, x, cos, sin):
+        x = x.transpose(1, 2)
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+        return x * cos + turn(x) * sin
+
+    done = passes(body, (2, 5, 3, width), (5, width), (5, width))
+    assert (done["triton"] == 1) == ("rotary" in done) == (turn is not near_miss)
+
+
+@pytest.mark.parametrize("size", [(5, 7), (47, 53)])
+def test_group_norm_absorbs_a_bias_and_a_time_embedding(size):
+    def body(m, x, time):
+        return F.silu(m.norm(m.convolution(x) + time[:, :, None, None]))
+
+    parts = {"convolution": nn.Conv2d(3, 20, 3, padding=1), "norm": nn.GroupNorm(4, 20)}
+    assert passes(body, (2, 3, *size), (2, 20), **parts)["triton"] == 2
+
+
+def test_group_norm_keeps_its_precision_beside_a_large_mean():
+    body = lambda m, x: F.group_norm(x, 2)  # noqa: E731
+    assert passes(body, (1, 6, 5000), prepare=lambda x: x + 300, limit=5e-5)["norms"] == 1
+
+
+def test_convolutions_as_products_and_over_a_doubled_picture():
+    def body(m, x):
+        x = m.point(m.strided(F.pad(m.wide(x), (1, 1, 1, 1))))
+        return m.after(F.interpolate(x, scale_factor=2.0)) + F.interpolate(x, size=(4, 6))
+
+    sizes = {"wide": (8, 64, 3, 1, 1), "strided": (64, 32, 3, 2), "point": (32, 8, 1), "after": (8, 8, 3, 1, 1)}
+    done = passes(body, (2, 8, 3, 5), dtype=torch.float16, **{name: nn.Conv2d(*item) for name, item in sizes.items()})
+    assert (done["upsample"], done["triton"]) == (2, 8)
+
+
+@pytest.mark.parametrize(("rows", "gate"), [(5, None), (150, None), (150, 1), (5, 0)])
+def test_a_linear_layer_takes_its_activation_or_gate(rows, gate):
+    def body(m, x):
+        halves = m.wide(x).chunk(2, -1) if gate is not None else None
+        return F.gelu(m.wide(x)) if gate is None else halves[1 - gate] * F.gelu(halves[gate])
+
+    assert passes(body, (2, rows, 72), dtype=torch.float16, wide=nn.Linear(72, 272))["epilogue"] == 1
+
+
+@pytest.mark.parametrize(("keys", "width"), [(77, 64), (192, 64), (140, 128), (3, 128), (77, 40), (140, 88)])
+def test_attention(keys, width):
+    if DEVICE == "cpu" and width % 64:
+        pytest.skip("only the GPU's libraries take this width")
+
+    def body(m, query, both):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (3 * query, *both.chunk(2, -1))))
+
+    assert passes(body, (2, 70, 2, width), (2, keys, 2, 2 * width), dtype=torch.float16)["attention"] == 1
+
+
+@pytest.mark.parametrize("distinct", [0, 20, 32, 129])
+def test_equal_keys_at_the_end_count_as_one(distinct):
+    query, key, value = (noise(2, 1, tokens, 64).half() for tokens in (260, 130, 130))
+    key[:, :, distinct:], value[0, :, distinct:] = key[:, :, -1:].clone(), 0.5
+    expected = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=0.3)
+    assert error(attention.attend(query, key, value, 0.3, True), expected.half()) < 2e-3
+
+
+@pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability() < (8, 9), reason="there is no fp8")
+def test_rounding_to_fp8_joins_the_operation_before_it():
+    x, scale = 300 * noise(5, 48).half(), torch.tensor(0.5, device=DEVICE)
+    graph, like = Graph(), Spec(x.shape, x.dtype, x.device)
+    inputs = add_placeholder(graph, "input_0", like), add_placeholder(graph, "input_1", Spec((), scale.dtype, x.device))
+    end = graph.output(())
+    positive = emit(end, torch.ops.aten.relu.default, inputs[0], like=like)
+    end.args = ((emit(end, to_fp8, positive, inputs[1], like=Spec(x.shape, FP8, x.device)),),)
+    assert fusion.fuse_rows(graph) == 2
+    assert torch.equal(to_function(graph)(x, scale)[0].float(), to_fp8(x.relu(), scale).float())

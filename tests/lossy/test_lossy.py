@@ -1,0 +1,258 @@
+"""Lossy plans: found only with a floor, kept above it, private to each request, and dropped on a mismatch."""
+
+import copy
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from helpers import agree, error, only, pair, stages
+from PIL import Image
+from pipelines import PIPELINES
+from torch import nn
+
+import stepfold
+from stepfold.base.accuracy import psnr
+from stepfold.lossy import planning, quality
+from stepfold.lossy.forecast import Forecaster, Series
+
+STEPS, FLOOR = 12, 40
+
+
+@pytest.fixture(autouse=True)
+def brief_search(monkeypatch):
+    """Choices must not depend on how busy the machine is."""
+    monkeypatch.setattr(planning, "_SAMPLES", 6)
+    monkeypatch.setattr(planning, "_LEAST_SPEEDUP", 0)
+    monkeypatch.setattr("stepfold.lossy.search._LEAST_SHARE", 0)
+
+
+class Flow(nn.Module):
+    """A residual stream whose velocity changes smoothly with time."""
+
+    def __init__(self, width=32, layers=8):
+        super().__init__()
+        self.enter, self.prompt, self.leave = (nn.Linear(width, width) for _ in range(3))
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers))
+
+    def forward(self, x, t, prompt):
+        hidden = self.enter(x) * (1 + t) + self.prompt(prompt)
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return self.leave(hidden)
+
+
+def steps_of(model, seed, steps=STEPS, rows=6, guidance=None, start=0, churn=0.0, device="cpu"):
+    """Yield the sample after each step."""
+    generator = torch.Generator().manual_seed(seed)
+    x, prompt = (torch.randn(1, rows, 32, generator=generator).to(device) for _ in range(2))
+    empty = torch.zeros_like(prompt)
+    for step in range(start, steps):
+        t = torch.tensor(1 - step / steps, device=device)
+        if guidance == "batch":
+            velocity = torch.lerp(*model(torch.cat([x, x]), t, torch.cat([empty, prompt])).chunk(2), 2.0)
+        elif guidance == "calls":
+            velocity = torch.lerp(model(x, t, empty), model(x, t, prompt), 2.0)
+        else:
+            velocity = model(x, t, prompt)
+        x = x - velocity / steps + churn * torch.randn(x.shape, generator=generator).to(device)
+        yield x
+
+
+def request(model, seed, **settings):
+    return list(steps_of(model, seed, **settings))[-1]
+
+
+def planned(floor=FLOOR, methods=("steps",), model=None, search_seconds=None, backend="torch", **settings):
+    fast, reference = pair(model or Flow().to(settings.get("device", "cpu")), backend=backend)
+    report = stepfold.warmup(
+        fast,
+        lambda seed: request(fast, seed, **settings),
+        min_psnr=floor,
+        methods=methods,
+        search_seconds=search_seconds,
+    )
+    return fast, reference, report
+
+
+def lossy_calls(model, action):
+    before = only(model).lossy_calls
+    result = action()
+    return only(model).lossy_calls - before, result
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("steps", {}),
+        ("steps", {"guidance": "calls"}),
+        ("steps", {"churn": 0.1}),
+        ("features", {"guidance": "batch"}),
+        ("guidance", {"guidance": "batch"}),
+        ("guidance", {"guidance": "calls"}),
+    ],
+)
+def test_each_method_saves_work_and_keeps_unseen_requests_above_the_floor(method, settings, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    settings = settings | {"device": device}
+    fast, reference, report = planned(methods=[method], **settings)
+    assert list(report.lossy.methods["Flow"]) == [method]
+    assert FLOOR <= report.lossy.worst_psnr == report.psnr <= report.lossy.median_psnr
+    stage = fast.forward
+    work, skipped = stage._work, stage._skipped_work
+    scores = sorted(psnr(request(fast, s, **settings), request(reference, s, **settings)) for s in range(1000, 1010))
+    assert scores[1] >= FLOOR and scores[-1] < 100
+    assert (stage._skipped_work - skipped) / (stage._work - work) > 0.2
+    assert only(fast).eager_calls == 0 and stepfold.report(fast).lossy.reason is None
+
+
+def test_a_lower_floor_skips_more_and_the_report_says_what_was_chosen():
+    low, high = (planned(floor)[2] for floor in (35, 60))
+    assert low.lossy.methods["Flow"]["steps"] > high.lossy.methods["Flow"]["steps"]
+    assert low.lossy.schedules["Flow"].count("s") == low.lossy.methods["Flow"]["steps"]
+    assert 0 < low.lossy.held_back < low.lossy.samples
+    assert f"worst {low.lossy.worst_psnr:.1f} dB" in str(low) and low.lossy.schedules["Flow"] in str(low)
+    assert json.loads(json.dumps(low.to_dict(), allow_nan=False))["lossy"]["min_psnr"] == 35
+
+
+def test_nothing_is_lossy_without_a_floor_even_with_a_stored_plan():
+    fast, reference, _ = planned()
+    assert stepfold.warmup(fast, lambda seed: request(fast, seed)).lossy is None
+    assert lossy_calls(fast, lambda: agree(fast, reference, lambda model: request(model, 50)))[0] == 0
+
+
+def test_the_exact_plan_stays_if_nothing_meets_the_floor_or_time_runs_out():
+    for options, reason in (({"floor": 200}, "no lossy method"), ({"search_seconds": 1e-3}, "search_seconds=")):
+        fast, reference, report = planned(**options)
+        assert not report.lossy.methods and reason in report.lossy.reason and "The exact plan stays" in str(report)
+        agree(fast, reference, lambda model: request(model, 50))
+        assert reason in str(stepfold.report(fast))
+
+
+def test_a_run_that_ignores_its_seed_gets_no_plan():
+    fast, _ = pair(Flow())
+    assert "use its seed" in stepfold.warmup(fast, lambda seed: request(fast, 0), min_psnr=FLOOR).lossy.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"min_psnr": -1}, "min_psnr"), ({"search_seconds": math.nan}, "search_seconds"), ({"methods": "int4"}, "int4")],
+)
+def test_bad_goals_are_refused(options, message):
+    fast, _ = pair(Flow())
+    with pytest.raises(stepfold.StepfoldError, match=message):
+        stepfold.warmup(fast, lambda seed: request(fast, seed), **{"min_psnr": 30} | options)
+
+
+def test_an_interrupted_search_leaves_the_exact_plan():
+    fast, reference = pair(Flow())
+
+    def run(seed):
+        if seed >= 100 and only(fast).lossy_calls > 30:
+            raise KeyboardInterrupt
+        return request(fast, seed)
+
+    with pytest.raises(KeyboardInterrupt):
+        stepfold.warmup(fast, run, min_psnr=FLOOR)
+    agree(fast, reference, lambda model: request(model, 50))
+
+
+@pytest.mark.parametrize("methods", [["steps"], ["features", "guidance"]])
+def test_state_belongs_to_one_request(methods):
+    fast, reference, report = planned(methods=methods, guidance="calls")
+    assert report.lossy.methods
+    alone = {seed: request(fast, seed, guidance="calls") for seed in range(50, 54)}
+
+    for stop in (1, 5):  # Interrupted, and then a whole request, or one that starts where the other stopped.
+        interrupted = steps_of(fast, 60, guidance="calls")
+        for _ in range(stop):
+            next(interrupted)
+        agree(fast, reference, lambda model, stop=stop: request(model, 61, guidance="calls", start=stop))
+        assert torch.equal(request(fast, 50, guidance="calls"), alone[50])
+
+    *_, together = zip(*(steps_of(fast, seed, guidance="calls") for seed in (50, 51)), strict=True)
+    assert all(map(torch.equal, together, (alone[50], alone[51])))
+
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(torch.no_grad()(lambda seed: request(fast, seed, guidance="calls")), [*alone] * 3)
+    assert all(map(torch.equal, results, [*alone.values()] * 3))
+
+
+def test_the_plan_is_idle_for_other_sizes_schedules_and_weights():
+    fast, reference, _ = planned()
+    first = request(fast, 50)
+    for settings, reason in (({"rows": 8}, "size"), ({"steps": 24}, "schedule"), ({"steps": 7}, "schedule")):
+        agree(fast, reference, lambda model, settings=settings: request(model, 50, **settings))
+        assert reason in stepfold.report(fast).lossy.reason
+        assert torch.equal(request(fast, 50), first) and stepfold.report(fast).lossy.reason is None
+    for model in (fast, reference):
+        model.blocks[3][0].weight.data.mul_(1.5)
+    agree(fast, reference, lambda model: request(model, 50))
+    assert "not in use: Flow: the weights" in str(stepfold.report(fast))
+    assert error(request(stepfold.restore(fast), 50), request(reference, 50)) == 0
+
+
+def test_a_stored_plan_serves_only_the_same_weights_schedule_size_and_floor():
+    fast, reference, report = planned()
+    twin, _, again = planned(model=copy.deepcopy(reference))
+    assert again.lossy.from_store and not report.lossy.from_store
+    assert torch.equal(request(twin, 50), request(fast, 50))
+    for change in ({"steps": 10}, {"rows": 4}, {"floor": 45}):
+        assert not planned(model=copy.deepcopy(reference), **change)[2].lossy.from_store
+    assert not planned(model=Flow())[2].lossy.from_store
+
+
+def test_reuse_runs_on_another_runtime():
+    fast, reference, report = planned(methods=["features"], backend="onnxruntime")
+    assert report.lossy.methods and only(fast).backend == "onnxruntime"
+    assert FLOOR - 3 < psnr(request(fast, 50), request(reference, 50)) < 100
+
+
+def test_a_pipeline_with_a_controlnet_skips_the_same_steps_in_both(monkeypatch):
+    monkeypatch.setattr(planning, "_SAMPLES", 3)
+    (pipe, call), (plain, _) = PIPELINES["sd15_controlnet"](), PIPELINES["sd15_controlnet"]()
+    stepfold.accelerate(pipe, backend="torch", strict=True, progress=False)
+    report = stepfold.warmup(pipe, lambda seed: call(pipe, seed, num_inference_steps=6), min_psnr=15, methods="steps")
+    assert report.lossy.schedules["unet"] == report.lossy.schedules["controlnet"]
+    before = stages(pipe)["unet"].lossy_calls
+    assert 15 < psnr(call(pipe, 7, num_inference_steps=6), call(plain, 7, num_inference_steps=6)) < 90
+    assert stages(pipe)["unet"].lossy_calls == before + 6
+    for item in (pipe, plain):  # A change in one stage stops the others too.
+        next(item.text_encoder.parameters()).mul_(1.1)
+    agree(pipe, plain, lambda item: call(item, 7, num_inference_steps=6))
+
+
+def test_pictures_are_scored_one_by_one_and_other_arrays_by_their_range():
+    def scores(actual, expected):
+        return quality.compare(quality.items_in(actual), quality.items_in(expected))[0]
+
+    grey = [Image.new("RGB", (4, 4), (level,) * 3) for level in (100, 101, 110)]
+    assert scores(grey[1:], [grey[0]] * 2) == pytest.approx([48.13, 28.13], abs=0.01)
+    pictures = np.full((2, 4, 4, 3), 0.5)
+    assert scores(pictures + np.array([0.1, 0.01])[:, None, None, None], pictures) == pytest.approx([20, 40], abs=0.01)
+    actions = {"stick": torch.linspace(-1, 1, 9), "trigger": torch.linspace(0, 0.2, 9)}
+    assert scores({name: x + 0.02 for name, x in actions.items()}, actions) == pytest.approx([20], abs=0.01)
+    assert scores(torch.full((3,), math.nan), torch.rand(3)) == [-math.inf]
+
+
+def test_few_or_scattered_samples_need_a_wider_margin():
+    assert quality.holds([32, 36] * 8, 30) and not quality.holds([32, 36], 30)
+    assert not quality.holds([31, 45] * 8, 30) and not quality.holds([29.9, *[50] * 50], 30)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_forecasts_extrapolate_and_schedules_compute_where_the_series_turns(seed):
+    torch.manual_seed(seed)
+    time, series = torch.arange(16.0), Series(16)
+    start, slope, turn = torch.randn(3, 500)
+    series.add(list(start + time[:, None] * slope + (time[:, None] >= 9) * 5 * turn), None)
+    forecaster = Forecaster(series, 3)
+    weights, residual = forecaster.fit(6, [4, 2])
+    assert weights == pytest.approx([2, -1], abs=0.05) and residual < 0.01
+    schedules = forecaster.schedules(np.ones(16))
+    assert [sum(item) for item in schedules] == list(range(2, 16))
+    assert all(item[0] and item[9] for item in schedules[3:])
