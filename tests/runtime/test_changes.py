@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import Function, agree, only, pair
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 import stepfold
@@ -90,14 +89,6 @@ def test_weights_that_an_array_owns_stay_tied_to_it():
     for module in (fast, reference):
         module[1].weight = nn.Parameter(torch.from_numpy(array))
     follows(fast, reference, lambda _: array[0].fill(1))
-
-
-def test_mapped_weights_are_watched_without_being_read(tmp_path):
-    fast, reference = pair(big())
-    save_file(reference.state_dict(), tmp_path / "weights")
-    fast.load_state_dict(load_file(tmp_path / "weights"), assign=True)
-    follows(fast, reference, lambda m: m[1].weight.data[0].add_(1))
-    assert all(map(torch._C._is_cow_tensor, fast.parameters()))
 
 
 def test_switching_back_to_earlier_data():

@@ -1,10 +1,15 @@
-"""What this machine is, and how much memory engines may take on top of the model's own."""
+"""What this machine is, how much memory engines may take on top of the model's own, and what a fork needs."""
 
 import contextlib
+import ctypes
+import os
 import platform
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -58,10 +63,73 @@ def tf32() -> tuple[bool, bool]:
     if torch.version.cuda is None:
         return False, False
     cudnn: Any = torch.backends.cudnn
-    return cudnn.conv.fp32_precision == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return cudnn.conv.fp32_precision == "tf32", tf32_products()
+
+
+def tf32_products() -> bool:
+    """Tell whether products may use TF32. The older `allow_tf32` raises once a program has set `fp32_precision`."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def is_exhausted(error: BaseException) -> bool:
     """Tell whether an exception is a failed allocation, in Python, torch or a runtime."""
     signs = ("allocate memory", "bad_alloc", "Failed to allocate")
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in signs)
+
+
+# A fork waits this long for the runs that other threads have under way.
+_FORK_SECONDS = 30
+_locks: WeakSet[Any] = WeakSet()
+_awaited: WeakSet[Any] = WeakSet()
+_threaded: WeakSet[Any] = WeakSet()
+_forking = threading.local()
+
+
+def fork_safe_lock(*, awaited: bool = False) -> "threading.RLock":
+    """Return a lock that no other thread holds in a forked child.
+
+    A fork first waits for an `awaited` one. That is for a short run in a library with locks of its own.
+    """
+    lock = threading.RLock()
+    _locks.add(lock)
+    if awaited:
+        _awaited.add(lock)
+    return lock
+
+
+def keep_in_forks(owner: object) -> None:
+    """Never free, in a forked child, an object whose destructor would wait for threads that only the parent has."""
+    _threaded.add(owner)
+
+
+def _members(group: WeakSet[Any]) -> list[Any]:
+    """Iterating over the set itself fails if another thread adds to it."""
+    references = group.data.copy()  # type: ignore[attr-defined]
+    return sorted((member for reference in references if (member := reference()) is not None), key=id)
+
+
+def _before_fork() -> None:
+    deadline, _forking.held = time.monotonic() + _FORK_SECONDS, []
+    for lock in _members(_awaited):
+        if lock.acquire(timeout=max(0, deadline - time.monotonic())):
+            _forking.held.append(lock)
+
+
+def _after_fork() -> None:
+    for lock in vars(_forking).pop("held", ()):
+        lock.release()
+
+
+def _in_child() -> None:
+    _after_fork()
+    for lock in _members(_locks):
+        if lock.acquire(blocking=False):  # If the forking thread holds it, that thread goes on to release it.
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+    for owner in _members(_threaded):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,16 +1,13 @@
 """A tensor's memory: its address, its digest, and whom it shares with."""
 
 import ctypes
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import torch
 import xxhash
 from torch import Tensor
 
-_private: Any = torch._C
-storage_address: Callable[[Tensor], int] = _private._data_address
-is_copy_on_write: Callable[[Tensor], bool] = _private._is_cow_tensor
+from stepfold.base.torch_private import is_alias, storage_address
 
 _WORDS = 2**22
 # Odd multipliers whose bits look random.
@@ -56,7 +53,7 @@ def text_digest(*parts: object) -> str:
 
 def aliases(tensor: Tensor, others: Iterable[Tensor]) -> bool:
     """Tell whether a tensor shares its storage with any of the others."""
-    return any(_private._is_alias_of(tensor, other) for other in others)
+    return any(is_alias(tensor, other) for other in others)
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:

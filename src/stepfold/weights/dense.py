@@ -1,31 +1,34 @@
 """Notice writes to tensors, by any route, without reading them.
 
-Version counters miss writes through `.data`. So each storage is marked copy-on-write with no second owner: any write
-clears the mark and copies nothing. A cleared mark is only a suspicion, which a digest settles. Memory that NumPy can
-also write to has no such protection, and is digested at every call.
+Version counters miss writes through `.data`. So each storage gets a mark that any write clears. A cleared mark is only
+a suspicion, which a digest settles. Memory that NumPy or another process can write to is digested at every call.
 """
 
-import sys
-import threading
-from collections.abc import Hashable
-from functools import cache
-from pathlib import Path
+import time
+from collections.abc import Hashable, Iterable
+from operator import attrgetter, call
 from typing import ClassVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
-import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from stepfold.base.tensors import device_digest, digest, is_copy_on_write, storage_address
+from stepfold.base.machine import fork_safe_lock
+from stepfold.base.tensors import device_digest, digest
+from stepfold.base.torch_private import has_storage, storage_address, storage_id, storage_id_of
+from stepfold.weights.holders import find_lent, strangers
+from stepfold.weights.marks import as_bytes, marks
 
-_PROBES = (storage_address, Tensor.storage_offset, Tensor.stride, Tensor.size)
+_PROBES = (storage_id_of, storage_address, attrgetter("dtype"), Tensor.storage_offset, Tensor.stride, Tensor.size)
 
 
 class _Registry:
-    """The digest of every marked storage. Stages share it, since they can share weights."""
+    """What is known of every storage. Stages share it, since they can share weights."""
 
-    lock = threading.RLock()
-    digests: ClassVar[WeakKeyDictionary[torch.UntypedStorage, Hashable]] = WeakKeyDictionary()
+    lock = fork_safe_lock()
+    # The size and digest of each marked storage. A resize leaves the mark on.
+    digests: ClassVar[WeakKeyDictionary[UntypedStorage, tuple[int, Hashable]]] = WeakKeyDictionary()
+    # The number of strangers with which a storage was found unfit for a mark.
+    refused: ClassVar[WeakKeyDictionary[UntypedStorage, int]] = WeakKeyDictionary()
     # Counts markings. Another stage may have found an edit first, and set the mark again.
     epoch = 0
 
@@ -34,92 +37,88 @@ class Weights:
     """The values of some tensors at one moment."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors = tensors
-        self._read()
+        self.tensors, self.digests = tensors, list[Hashable]()
+        self._devices = [tensor.device for tensor in tensors]
+        # Every storage that has held these values. An engine may still read one that its tensor has left.
+        self._held: WeakKeyDictionary[UntypedStorage, Hashable] = WeakKeyDictionary()
+        self._next_search = 0.0
+        self._compare()
 
     def unchanged(self) -> bool:
-        marked = self._marked
-        if (
-            self._epoch == _Registry.epoch
-            and all(map(is_copy_on_write, marked))
-            and self._layout == _layout(self.tensors)
-            and len(marked) == len(self.tensors)
-        ):
-            return True
-        before = self.digests
-        self._read()
-        return self.digests == before
+        layout, probes, epoch, others = self._quick
+        # The layout vouches for the probes. The epoch comes last, since it moves before a mark is set.
+        if layout != _layout(self.tensors) or not all(map(call, probes)) or epoch != _Registry.epoch:
+            return self._compare()
+        return not others or self._still_hold([storage for storage in map(call, others) if storage is not None])
 
-    def _read(self) -> None:
+    def _compare(self) -> bool:
         with _Registry.lock:
-            _private_file_mappings.cache_clear()
-            polled: dict[int, Hashable] = {}
-            contents = [_storage_digest(tensor, polled) for tensor in self.tensors]
-            self._epoch = _Registry.epoch
-        self._marked = list(filter(is_copy_on_write, self.tensors))
-        self._layout = _layout(self.tensors)
-        pairs = zip(contents, self.tensors, strict=True)
-        self.digests = [(content, t.dtype, t.storage_offset(), t.stride(), t.shape) for content, t in pairs]
+            layout, storages = _layout(self.tensors), [tensor.untyped_storage() for tensor in self.tensors]
+            contents = self._read([*storages, *self._held])
+            pairs = list(zip(storages, self.tensors, strict=True))
+            digests: list[Hashable] = [
+                (contents[s], t.dtype, t.storage_offset(), t.stride(), t.shape) for s, t in pairs
+            ]
+            self.digests = self.digests or digests
+            same = digests == self.digests and [tensor.device for tensor in self.tensors] == self._devices
+            if not same or any(contents[storage] != value for storage, value in self._held.items()):
+                return False
+            self._held.update(contents)
+            marked = {storage: tensor for storage, tensor in pairs if storage in _Registry.digests}
+            others = [ref(storage) for storage in contents if storage not in marked]
+            self._quick = layout, list(map(marks().probe, marked.values())), _Registry.epoch, others
+            return True
+
+    def _still_hold(self, storages: list[UntypedStorage]) -> bool:
+        with _Registry.lock:
+            return all(self._held[storage] == value for storage, value in self._read(storages).items())
+
+    def _read(self, storages: list[UntypedStorage]) -> dict[UntypedStorage, Hashable]:
+        """Return the storages' digests. A record goes before its mark is renewed, so an interrupt loses no edit."""
+        known = {storage: _Registry.digests.get(storage, (-1, None)) for storage in storages}
+        contents = {s: value for s, (size, value) in known.items() if size == s.nbytes() and marks().has(s)}
+        stale = [storage for storage in known if storage not in contents]
+        fit = self._fit_for_marks(stale) if stale else {}
+        for storage in stale:
+            _Registry.digests.pop(storage, None)
+            _Registry.epoch += storage in fit or known[storage][0] >= 0
+            marked = storage in fit and marks().put(storage)
+            data = as_bytes(storage)
+            large = data.is_cuda and len(data) >= 2**21 and len(data) % 8 == 0
+            contents[storage] = device_digest(data) if large else digest(data)
+            if marked:
+                _Registry.digests[storage] = len(data), contents[storage]
+                _Registry.refused.pop(storage, None)
+            elif storage in fit:
+                _Registry.refused[storage] = fit[storage]
+        return contents
+
+    def _fit_for_marks(self, storages: list[UntypedStorage]) -> dict[UntypedStorage, int]:
+        """Return those that are not lent out, each with its number of strangers."""
+        users: dict[int, dict[int, Tensor]] = {storage_id(storage): {} for storage in storages}
+        for tensor, key in zip(self.tensors, map(storage_id_of, self.tensors), strict=True):
+            if key in users:
+                users[key][id(tensor)] = tensor
+        counts = {storage: strangers(storage, users[storage_id(storage)].values()) for storage in storages}
+        counts = {storage: count for storage, count in counts.items() if _Registry.refused.get(storage) != count}
+        doubtful, start = [storage for storage, count in counts.items() if count], time.monotonic()
+        if not doubtful or start < self._next_search:
+            return {storage: count for storage, count in counts.items() if not count}
+        lent = find_lent(doubtful, self.tensors)
+        # Code that clears a mark at every call must not spend more than a tenth of its time on searches.
+        self._next_search = start + 10 * (time.monotonic() - start) if self.digests else 0.0
+        _Registry.refused.update({storage: counts[storage] for storage in doubtful if storage_id(storage) in lent})
+        return {storage: count for storage, count in counts.items() if storage_id(storage) not in lent}
+
+
+def release(tensors: Iterable[Tensor]) -> None:
+    """Take the marks off. Whoever still watches these tensors will digest them once more, and mark them again."""
+    with _Registry.lock:
+        for storage in map(Tensor.untyped_storage, filter(has_storage, tensors)):
+            if storage in _Registry.digests:
+                marks().remove(storage)
 
 
 def _layout(tensors: list[Tensor]) -> list[int]:
     """Hash where the tensors lie. Keeping thousands of tuples would cost cache misses and garbage collections."""
     return [hash(tuple(map(hash, map(probe, tensors)))) for probe in _PROBES]  # type: ignore[arg-type]
-
-
-def _storage_digest(tensor: Tensor, polled: dict[int, Hashable]) -> Hashable:
-    storage = tensor.untyped_storage()
-    if is_copy_on_write(tensor) and storage in _Registry.digests:
-        return _Registry.digests[storage]
-    if storage._cdata in polled:
-        return polled[storage._cdata]
-    # Handing memory to NumPy makes its storage fixed in size. The two owners are the tensor and `storage`.
-    exposed = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2 + _has_own_base(tensor)
-    if not exposed and not _mark(tensor) and _is_mapped_checkpoint(tensor):
-        # Mapped memory cannot be marked, and nothing else refers to this piece, so it moves to the heap.
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor.data.clone()
-        _mark(tensor)
-    storage = tensor.untyped_storage()
-    with torch.inference_mode():
-        data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-        value = device_digest(data) if data.is_cuda and len(data) >= 2**21 and len(data) % 8 == 0 else digest(data)
-    if is_copy_on_write(tensor):
-        _Registry.digests[storage] = value
-        _Registry.epoch += 1
-    else:
-        polled[storage._cdata] = value
-    return value
-
-
-def _has_own_base(tensor: Tensor) -> bool:
-    """Tell whether a tensor is a view of one that nobody else holds, as the buffers of a loaded checkpoint are."""
-    if tensor._base is None or storage_address(tensor._base) != storage_address(tensor):
-        return False
-    fresh = torch.empty(1, device="cpu").view(1)
-    return fresh._base is not None and sys.getrefcount(tensor._base) == sys.getrefcount(fresh._base)
-
-
-def _mark(tensor: Tensor) -> bool:
-    try:
-        torch._lazy_clone(tensor.detach())
-    except RuntimeError:  # torch does not own the memory
-        return False
-    return True
-
-
-def _is_mapped_checkpoint(tensor: Tensor) -> bool:
-    """Tell a loaded file from an array that its owner may still write to."""
-    start = storage_address(tensor)
-    mappings = _private_file_mappings()
-    # Where the system does not list mappings, size decides: an array this small is cheap to digest.
-    return tensor.nbytes > 2**16 if mappings is None else any(start in mapping for mapping in mappings)
-
-
-@cache
-def _private_file_mappings() -> list[range] | None:
-    maps = Path("/proc/self/maps")
-    if not maps.exists():
-        return None
-    rows = [line.split() for line in maps.read_bytes().splitlines()]
-    return [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in rows if row[1][3:] == b"p" and int(row[4])]

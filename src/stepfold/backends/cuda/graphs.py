@@ -1,13 +1,13 @@
 """Run an engine of torch operations as a CUDA graph: one for each set of shapes, all in their lane's pool."""
 
 import gc
+import logging
 import threading
-import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,13 +15,17 @@ from torch.fx import Graph
 
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.cuda.choice import remembering
+from stepfold.backends.tracing import hiding_warnings
 from stepfold.base.lane import Lane
-from stepfold.base.tensors import storage_address
+from stepfold.base.lru import LRU
+from stepfold.base.machine import fork_safe_lock
+from stepfold.base.torch_private import storage_address
+from stepfold.errors import summarise
 from stepfold.graph import aten, has_effect, is_tensor, placeholders, source, spec
 
 MAX_GRAPHS = 8
 # A capture starts by waiting for the whole device, which would break another that is under way.
-_capturing = threading.Lock()
+_capturing = fork_safe_lock()
 # The allocator goes on referring to a graph whose capture failed.
 _abandoned: list[object] = []
 
@@ -68,7 +72,8 @@ class _Graphed:
         self._immutable = [name.startswith("value") for name in job.inputs]
         self._constants = list(job.constants.values())
         self._addresses: list[int] = []
-        self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
+        # False stands for shapes that cannot be recorded.
+        self._recordings: LRU[Hashable, _Recording | Literal[False]] = LRU(MAX_GRAPHS)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         with self._lane.lock:
@@ -87,27 +92,26 @@ class _Graphed:
         # A graph holds addresses. Offloading brings the same weights back to other ones.
         addresses = list(map(storage_address, self._constants))
         if addresses != self._addresses:
-            self._addresses = addresses
             self._recordings.clear()
+            self._addresses = addresses
         key = tuple(map(Tensor.size, inputs))
-        if key not in self._recordings:
-            self._recordings[key] = self._record(inputs)
-            if len(self._recordings) > MAX_GRAPHS:
-                self._recordings.popitem(last=False)
-        self._recordings.move_to_end(key)
-        return self._recordings[key]
+        if (recording := self._recordings.get(key)) is None:
+            recording = self._recordings.put(key, self._record(inputs) or False)
+        return recording or None
 
     def _fill(self, recording: _Recording, inputs: Sequence[Tensor]) -> None:
-        targets, values = [], []
+        targets, values, sources = [], [], recording.sources.copy()
         for i, tensor in enumerate(inputs):
             if self._immutable[i]:  # An earlier part's result never changes, so it is copied once.
                 if recording.sources[i]() is not tensor:
-                    recording.sources[i] = weakref.ref(tensor)
+                    # The source goes on record only after the copy, in case of an interrupt.
+                    recording.sources[i], sources[i] = lambda: None, weakref.ref(tensor)
                     targets.append(recording.inputs[i])
                     values.append(tensor)
             else:
                 recording.inputs[i].copy_(tensor, non_blocking=_is_staged(tensor))
         _copy(targets, values)
+        recording.sources = sources
 
     def _record(self, inputs: Sequence[Tensor]) -> _Recording | None:
         lane = self._lane
@@ -125,25 +129,36 @@ class _Graphed:
 
 def _waits(run: Callable[[], object]) -> bool:
     """Tell whether some kernel makes the host wait. A capture would fail, and torch does not clean up after that."""
-    mode, messages = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
-    with warnings.catch_warnings(action="always"):
-        warnings.showwarning = lambda message, *_, **__: messages.append((threading.get_ident(), str(message)))
-        torch.cuda.set_sync_debug_mode("warn")
+    mode, caller, waiting = torch.cuda.get_sync_debug_mode(), threading.get_ident(), set[int]()
+
+    def is_ours(text: str) -> bool:
+        if "called a synchronizing" not in text:
+            return threading.get_ident() == caller
+        waiting.add(threading.get_ident())
+        return (
+            threading.get_ident() == caller or not mode
+        )  # The switch is global, and other threads did not ask for it.
+
+    with hiding_warnings(is_ours):
         try:
+            torch.cuda.set_sync_debug_mode("warn")
             run()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    return any(thread == threading.get_ident() and "called a synchronizing" in text for thread, text in messages)
+    if caller in waiting:
+        logging.getLogger("stepfold").info("A kernel makes the host wait, so its engine runs without a CUDA graph")
+    return caller in waiting
 
 
 def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | None":
     graph, sibling, collecting = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None), gc.isenabled()
     pool = sibling.pool() if sibling else None
-    gc.disable()  # Freeing another graph is not allowed during a capture.
     try:
+        gc.disable()  # Freeing another graph is not allowed during a capture.
         with torch.cuda.graph(graph, pool, lane.stream, capture_error_mode="thread_local"):
             run()
-    except RuntimeError:
+    except RuntimeError as error:
+        logging.getLogger("stepfold").info("An engine runs without a CUDA graph: %s", summarise(error))
         _abandoned.append(graph)
         lane.graphs.clear()
         # The default generator refuses to draw until it has seen a capture end.
