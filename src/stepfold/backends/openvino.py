@@ -1,7 +1,6 @@
 """The `openvino` backend, on the CPU in single precision."""
 
-import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,10 @@ from torch import Tensor
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.ports import Port
 from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
+from stepfold.base.machine import fork_safe_lock, keep_in_forks
 from stepfold.base.options import Runtime
 from stepfold.base.tensors import memory
+from stepfold.base.torch_private import storage_address
 from stepfold.errors import UnavailableError, require
 
 SIZES = "any"
@@ -34,8 +35,19 @@ def build(job: Job) -> bytes:
 
 
 def load(job: Job, artifact: bytes) -> Engine:
-    runner, names = _Runner(artifact, job.constants, job.copy), job.inputs
-    return lambda *inputs: runner(dict(zip(names, inputs, strict=True)))
+    # Detached, they keep their memory alive when a parameter is given other data.
+    constants = {name: tensor.detach().contiguous() for name, tensor in job.constants.items()}
+    names, copy = job.inputs, job.copy
+    loaded = list(map(storage_address, constants.values())), _Runner(artifact, constants, copy)
+
+    def engine(*inputs: Tensor) -> Sequence[Tensor]:
+        nonlocal loaded
+        # The runtime holds addresses, and a weight that is resized or put in shared memory moves.
+        if (addresses := list(map(storage_address, constants.values()))) != loaded[0]:
+            loaded = addresses, _Runner(artifact, constants, copy)
+        return loaded[1](dict(zip(names, inputs, strict=True)))
+
+    return engine
 
 
 def open_file(path: Path, device: torch.device, runtime: Runtime) -> "_Runner":
@@ -50,7 +62,7 @@ class _Runner:
         core = openvino.Core()
         model = core.read_model(source)
         # Constants share these tensors' memory until the runtime rearranges them. An edit to one reloads the engine.
-        self._constants = {name: tensor.contiguous() for name, tensor in constants.items()}
+        self._constants = constants
         parameters = {item.get_friendly_name(): item for item in model.get_parameters()}
         for name in self._constants.keys() & parameters.keys() if copy else ():
             parameter = parameters.pop(name)
@@ -69,7 +81,8 @@ class _Runner:
         self._places = {name: (model.get_parameter_index(item), item) for name, item in parameters.items()}
         self.inputs = [_port(name, item.output(0)) for name, item in parameters.items()]
         self.outputs = [_port(item.get_any_name(), item) for item in model.outputs]
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock(awaited=True)
+        keep_in_forks(self)
         self._bind(self._constants)
 
     def __call__(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:

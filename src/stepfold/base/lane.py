@@ -5,7 +5,6 @@ work never overlaps, and one scratch buffer and one graph pool serve them all.
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
@@ -13,6 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from stepfold.base.machine import fork_safe_lock
 from stepfold.errors import UnavailableError
 
 
@@ -34,7 +34,7 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # They share one pool, which goes with the last.
         self._last: Any = None  # the stream that has the latest work on the shared memory
         self._scratch: Tensor | None = None

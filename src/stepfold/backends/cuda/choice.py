@@ -1,6 +1,7 @@
 """Choose between kernels by timing them."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from stepfold.base.machine import describe
 from stepfold.base.store import Store
 from stepfold.base.tensors import text_digest
+from stepfold.errors import summarise
 
 # A later candidate must win by more than timing noise.
 _MARGIN = 0.98
@@ -50,11 +52,16 @@ def _race(candidates: Mapping[str, Callable[[], Tensor]]) -> str:
     times, expected = {}, None
     for name, run in candidates.items():
         # A tile may not fit this GPU's shared memory, a library may lack the shape, and a compiler may be wrong.
-        with contextlib.suppress(Exception):
+        try:
             result = run().float()
             expected = result if expected is None else expected
             if torch.dist(result, expected) <= _TOLERANCE * expected.norm():
                 times[name] = math.inf
+                continue
+            reason = "its result differs from the first kernel's"
+        except Exception as error:
+            reason = summarise(error)
+        logging.getLogger("stepfold").info("The kernel %s is left out: %s", name, reason)
     for _ in range(4):
         for name in times:
             times[name] = min(times[name], _milliseconds(candidates[name]))

@@ -1,6 +1,7 @@
 """Open an ONNX Runtime session on the right providers, and make sure that they are the ones running."""
 
 import io
+import logging
 import tempfile
 import zipfile
 from pathlib import Path
@@ -88,10 +89,12 @@ def open_session(
             if names == [CPU]:
                 raise
             failure = summarise(error)
-            continue
-        if not (missing := [name for name in names if name not in session.get_providers()]):
-            return session, use_graph
-        failure = f"{missing[0]} did not load"
+        else:
+            if not (missing := [name for name in names if name not in session.get_providers()]):
+                return session, use_graph
+            failure = f"{missing[0]} did not load"
+        way = names[0] + " with a CUDA graph" * use_graph
+        logging.getLogger("stepfold").info("ONNX Runtime cannot run this on %s: %s", way, failure)
     raise UnavailableError(
         f"ONNX Runtime cannot run this on {names[0]} ({failure}); check its CUDA, cuDNN and TensorRT libraries"
     )
@@ -106,7 +109,7 @@ def _settings(
     if device.type == "cuda":
         settings["user_compute_stream"] = runtime.lanes[device].stream.cuda_stream
     if name == CUDA:
-        settings |= {"use_tf32": int(torch.backends.cuda.matmul.allow_tf32), "enable_cuda_graph": int(graph)}
+        settings |= {"use_tf32": int(machine.tf32_products()), "enable_cuda_graph": int(graph)}
         settings |= {"arena_extend_strategy": "kSameAsRequested", "gpu_mem_limit": runtime.arena_bytes}
     else:
         settings |= {"trt_cuda_graph_enable": graph, "trt_max_workspace_size": runtime.workspace_bytes, **tensorrt}

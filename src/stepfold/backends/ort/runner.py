@@ -15,8 +15,10 @@ from stepfold.backends.onnx_file import DTYPES, TYPE_NUMBERS
 from stepfold.backends.ort.providers import CPU, TENSORRT, TensorrtCaches, candidates, open_session
 from stepfold.backends.ort.shortcut import make_shortcut
 from stepfold.backends.ports import Port, Shortcut
+from stepfold.base.machine import fork_safe_lock, keep_in_forks
 from stepfold.base.options import Runtime
 from stepfold.base.tensors import address
+from stepfold.base.torch_private import from_dlpack, storage_address
 from stepfold.errors import UsageError, require
 
 _BY_NAME = {f"tensor({onnx.TensorProto.DataType.Name(number).lower()})": dtype for number, dtype in DTYPES.items()}
@@ -49,6 +51,7 @@ class OrtRunner:
         settings = {**(self._caches.settings if self._caches else {}), **(tensorrt or {})}
         graphs = static and runtime.cuda_graphs and device.type == "cuda"
         self._session, self._replays = open_session(model, options, device, runtime, settings, graphs)
+        keep_in_forks(self._session)
         self.provider: str = self._session.get_providers()[0]
         self.inputs = [*map(_port, self._session.get_inputs())]
         self.inputs += [_port(item, optional=True) for item in self._session.get_overridable_initializers()]
@@ -56,20 +59,26 @@ class OrtRunner:
         self._types = {port.name: port.dtype for port in self.outputs}
         self._device, self._lane = device, runtime.lanes[device] if device.type == "cuda" else None
         # Binding hundreds of weights takes milliseconds, so there is one binding, and one call at a time uses it.
-        self._lock, self._binding = threading.Lock(), self._session.io_binding()
+        self._lock, self._binding = fork_safe_lock(awaited=True), self._session.io_binding()
         self._shared: dict[str, Tensor] = {}
+        self._addresses: list[int] = []
         self._bound: set[str] = set()
+        self._per_thread = threading.local()
         self._buffers: dict[str, Tensor] = {}
         self._shapes_seen: set[tuple[torch.Size, ...]] = set()
         self._thread = threading.get_ident()
 
     def share(self, tensors: Mapping[str, Tensor]) -> None:
         """Bind inputs that stay the same from call to call."""
-        self._shared = {name: self._bind(name, tensor) for name, tensor in tensors.items()}
+        # Detached, they keep their memory alive when a parameter is given other data.
+        self._shared = {name: self._bind(name, tensor.detach()) for name, tensor in tensors.items()}
+        self._addresses = list(map(storage_address, self._shared.values()))
 
     def __call__(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:
         with self._lock:
-            if not self._bound <= feeds.keys():  # An optional input must not keep its last address.
+            # An optional input must not keep its last address, nor a weight that was resized or put in shared memory.
+            if not self._bound <= feeds.keys() or list(map(storage_address, self._shared.values())) != self._addresses:
+                self._addresses = []
                 self._binding.clear_binding_inputs()
                 self.share(self._shared)
             self._bound = set(feeds)
@@ -120,13 +129,15 @@ class OrtRunner:
 
 
 class ArrayRunner(OrtRunner):
-    """For a file on the CPU whose types NumPy has: the same zero copies in one call, with no binding and no lock."""
+    """For a file on the CPU whose types NumPy has: the same zero copies in one call, on any number of threads."""
 
     def __call__(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:
         if not self._by_array:
             return super().__call__(feeds)
         arrays = {name: tensor.numpy(force=True) for name, tensor in feeds.items()}
-        return [*map(torch.from_numpy, self._session.run(None, arrays))]
+        state = vars(self._per_thread)
+        with state.get("lock") or state.setdefault("lock", fork_safe_lock(awaited=True)):  # Only a fork waits for it.
+            return [*map(torch.from_numpy, self._session.run(None, arrays))]
 
     def shortcut(self, feeds: Mapping[str, Tensor], results: Sequence[Tensor]) -> Shortcut | None:
         # Another provider would copy each input as it is bound.
@@ -154,5 +165,5 @@ def _port(item: Any, optional: bool = False) -> Port:
 
 
 def _to_torch(value: Any, dtype: torch.dtype) -> Tensor:
-    tensor = torch._C._from_dlpack(value.__dlpack__())
+    tensor = from_dlpack(value.__dlpack__())
     return tensor if tensor.dtype == dtype else tensor.view(dtype)  # Booleans may come back as bytes.

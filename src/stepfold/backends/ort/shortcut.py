@@ -4,7 +4,7 @@ A run empties the processor's caches, so each function that is first reached aft
 guard for all the inputs, a closure in place of attributes, and the runtime's compiled classes without their wrappers.
 """
 
-import threading
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from stepfold.backends.onnx_file import TYPE_NUMBERS
 from stepfold.backends.ports import Shortcut
-from stepfold.errors import require
+from stepfold.base.machine import fork_safe_lock
+from stepfold.base.torch_private import from_dlpack, tensor_guard
+from stepfold.errors import require, summarise
 
 # Results of known shape, up to this size, are allocated this many calls at a time.
 _SMALL_BYTES, _STOCK = 256 * 2**10, 16
-
-_private: Any = torch._C
 
 
 def make_shortcut(session: Any, feeds: Mapping[str, Tensor], results: Sequence[Tensor]) -> Shortcut | None:
@@ -31,10 +31,8 @@ def make_shortcut(session: Any, feeds: Mapping[str, Tensor], results: Sequence[T
     devices = require("onnxruntime").capi._pybind_state.OrtDevice
     cpu, binding = devices(devices.cpu(), devices.default_memory(), 0), session.io_binding()._iobinding
     run, bind_input, bind_output = session._sess.run_with_iobinding, binding.bind_input, binding.bind_output
-    get_outputs, to_torch = binding.get_outputs, _private._from_dlpack
-    # It compares class, type, device, sizes, strides, `requires_grad` and dispatch keys.
-    guards = _private._dynamo.guards.TensorGuards(*feeds.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    matches, address, lock = guards.check, Tensor.data_ptr, threading.Lock()
+    get_outputs, to_torch = binding.get_outputs, from_dlpack
+    matches, address, lock = tensor_guard(feeds.values()), Tensor.data_ptr, fork_safe_lock(awaited=True)
     inputs = [(name, cpu, TYPE_NUMBERS[x.dtype], tuple(x.shape)) for name, x in feeds.items()]
     outputs = [(name, cpu, TYPE_NUMBERS[x.dtype], tuple(x.shape)) for name, x in zip(names, results, strict=True)]
     kinds = [(x.shape, x.dtype) for x in results]
@@ -54,6 +52,7 @@ def make_shortcut(session: Any, feeds: Mapping[str, Tensor], results: Sequence[T
         try:
             for i, place in enumerate(map(address, tensors)):
                 if place != bound[i]:
+                    bound[i] = 0  # An interrupt must not leave the former address on record.
                     bind_input(*inputs[i], place)
                     bound[i] = place
             if not sized:
@@ -68,7 +67,8 @@ def make_shortcut(session: Any, feeds: Mapping[str, Tensor], results: Sequence[T
                 bind_output(*output)
             run(binding, None)
             return blank
-        except Exception:  # A result has another shape than the file declares, or the full path will name the fault.
+        except Exception as error:  # A result's shape is not as the file declares, or the full path names the fault.
+            logging.getLogger("stepfold").info("A repeated call of a file takes the full path: %s", summarise(error))
             sized = False
             return None
         finally:

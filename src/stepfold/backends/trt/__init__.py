@@ -28,7 +28,7 @@ def probe(device: torch.device, runtime: Runtime) -> str:
     version = library().version
     gpu = machine.describe(lane.require_gpu(device, "the tensorrt backend"))
     plugins = [(path.name, path.stat().st_mtime_ns) for path in runtime.plugins]
-    settings = runtime.workspace_bytes, plugins, torch.backends.cuda.matmul.allow_tf32
+    settings = runtime.workspace_bytes, plugins, machine.tf32_products()
     return f"{version} on {gpu}, {onnx_versions()}, {settings}"
 
 

@@ -29,7 +29,7 @@ def build_plan(
         raise TensorrtError(f"{found.version} could not parse the graph: {causes}")
 
     config = ensure(builder.create_builder_config(), "create a configuration")
-    if not torch.backends.cuda.matmul.allow_tf32:
+    if not machine.tf32_products():
         config.clear_flag(trt.BuilderFlag.TF32)
     if runtime.workspace_bytes:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, runtime.workspace_bytes)
