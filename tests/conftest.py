@@ -44,7 +44,7 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def engines_stay(monkeypatch):
     """`auto` would give a tiny stage back to the original whenever the machine is busy."""
-    monkeypatch.setattr("stepfold.runtime.checking.EAGER_MARGIN", (1, math.inf))
+    monkeypatch.setattr("stepfold.runtime.check.EAGER_MARGIN", (1, math.inf))
 
 
 @pytest.fixture

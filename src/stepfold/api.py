@@ -16,11 +16,11 @@ from stepfold.base.options import Options, Runtime
 from stepfold.errors import UsageError
 from stepfold.lossy import planning
 from stepfold.passes import OPTIONAL
-from stepfold.policies.loop import by_submodule
+from stepfold.policies.loop import by_submodule, loop_methods, loops
 from stepfold.reports import Report
 from stepfold.runtime import install
-from stepfold.runtime import warmup as settling
 from stepfold.runtime.stage import Stage
+from stepfold.runtime.warmup import warm_up
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ def accelerate(
     _probe(target, options)
     if any(stage.options != options for _, stage in install.stages(target)):
         install.uninstall(target)
-    install.install(target, options)
+    install.install(target, options, loops)
     return target
 
 
@@ -101,7 +101,7 @@ def warmup(
     if unknown := allowed.difference(lossy.METHODS):
         raise UsageError(f"there is no lossy method {min(unknown)!r}; choose from {', '.join(lossy.METHODS)}")
     planning.remove(stages())
-    error, psnr, note = settling.settle(stages, run)
+    error, psnr, note = warm_up(stages, run)
     if min_psnr is not None:
         goal = planning.Goal(min_psnr, search_seconds or planning.DEFAULT_SECONDS, allowed)
         lossy_error = planning.plan(stages(), run, goal, psnr)
@@ -209,6 +209,7 @@ def _as_set(names: str | Iterable[str]) -> frozenset[str]:
 def _probe(target: Any, options: Options) -> None:
     """Raise now if a backend that was asked for by name cannot run where its stage's weights are."""
     names = [name for name, _ in install.sites(target)]
+    names += [install.title(name, item, key) for name, item in install.modules(target) for key in loop_methods(item)]
     for name in options.by_stage:
         if not any(f"{known}.".startswith(f"{name}.") for known in names):
             choices = ", ".join(name for name in install.roots(target) if name) or ", ".join(names[:12])

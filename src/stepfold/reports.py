@@ -26,6 +26,9 @@ class StageReport:
     parts: dict[str, str] = field(default_factory=dict)  # the backend of each part
     passes: dict[str, int] = field(default_factory=dict)  # how many places each rewrite changed
     trials: dict[str, str] = field(default_factory=dict)  # how each backend that `auto` tried fared
+    retreats: list[str] = field(default_factory=list)  # what was given up to get a working engine, and why
+    dry_calls: int = 0  # engine calls for which the model's Python ran too, without its arithmetic
+    dry_reason: str | None = None  # why it has to at every call
     reason: str | None = None  # why the original code is running
 
 
@@ -97,6 +100,7 @@ class Report:
             for row in rows
         ]
         lines += [f"{stage.name} runs the original code: {stage.reason}" for stage in self.stages if stage.reason]
+        lines += [f"{stage.name} {retreat}" for stage in self.stages for retreat in stage.retreats]
         if self.psnr is not None and not (self.lossy and self.lossy.methods):
             quality = "identical" if self.psnr == math.inf else f"{self.psnr:.1f} dB, error {self.error:.1e}"
             lines.append(f"Whole request against eager: {quality}")

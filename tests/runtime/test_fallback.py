@@ -194,7 +194,7 @@ def test_a_race_does_not_charge_a_runtime_for_the_last_ones_spinning_threads(mon
 
 
 def test_auto_keeps_the_original_where_that_is_faster(monkeypatch):
-    monkeypatch.setattr("stepfold.runtime.checking.EAGER_MARGIN", (0, 0))
+    monkeypatch.setattr("stepfold.runtime.check.EAGER_MARGIN", (0, 0))
     fast, reference = pair(nn.Linear(8, 8))
     for x in torch.randn(2, 2, 8):
         assert torch.equal(fast(x), reference(x))

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from helpers import Denoiser, Function, agree, error, only, pair, sample, stages
+from stepfold.runtime.memo import Memo
 
 import stepfold
 from benchmarks.policy import Policy
 from stepfold.base import machine
-from stepfold.runtime.memo import Memo
 
 
 def runs(model):

@@ -11,7 +11,6 @@ from torch.fx import Graph
 
 from stepfold.backends.profiles import Profile
 from stepfold.base.options import Runtime
-from stepfold.engines.fold import Folded
 from stepfold.graph import placeholders, source
 from stepfold.passes import Rewrites
 
@@ -19,6 +18,15 @@ from stepfold.passes import Rewrites
 # current stream, it may be called from several threads at once, and it never overwrites an earlier result. It may
 # have a `provider` attribute, which names what really runs it.
 Engine = Callable[..., Sequence[Tensor]]
+
+
+class Folded(Protocol):
+    """A graph whose work on weights alone has been replaced by constants."""
+
+    graph: Graph
+    identity: list[str]  # stands for the constants' values
+
+    def constants(self) -> Mapping[str, Tensor]: ...
 
 
 @dataclass

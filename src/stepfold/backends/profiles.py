@@ -20,6 +20,14 @@ class Profile:
         """Reach from half to twice each size, as far as the guards allow: both ends must be shapes that can run."""
         return cls(_stretched(sizes, guards, 1 / 2), dict(sizes), _stretched(sizes, guards, 2))
 
+    @classmethod
+    def scaled(cls, sizes: Mapping[str, int], degrees: Mapping[str, int]) -> "Profile":
+        """Reach from half to twice each side, where a size is a product of as many sides as its degree."""
+        factors = {name: 2 ** degrees.get(name, 0) for name in sizes}
+        halves = all(size % factors[name] == 0 and size > factors[name] for name, size in sizes.items())
+        least = {name: size // factors[name] if halves else size for name, size in sizes.items()}
+        return cls(least, dict(sizes), {name: size * factors[name] for name, size in sizes.items()})
+
 
 def _stretched(sizes: Mapping[str, int], guards: tuple[Expr, ...], factor: float) -> dict[str, int]:
     together = {name: max(1, int(size * factor)) for name, size in sizes.items()}

@@ -7,12 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Graph
 
-from stepfold.base import machine
 from stepfold.errors import StageError
-from stepfold.graph import is_tensor, spec
-from stepfold.graph.cost import flops
 
 # Relative L2. The half types get about twenty times their unit roundoff: a deep network in half precision is itself
 # some ten roundoffs away from the exact answer, so two right implementations differ by that much.
@@ -22,14 +18,6 @@ LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.b
 def limit_for(dtypes: set[torch.dtype]) -> float:
     """Return the limit for a computation that passes through these types."""
     return max((LIMITS[dtype] for dtype in dtypes if dtype in LIMITS), default=0.0)
-
-
-def limit_of(graph: Graph) -> float:
-    """Return the limit for a graph. TF32, which torch allows in convolutions by default, is as coarse as fp16."""
-    nodes, (convolutions, products) = list(filter(is_tensor, graph.nodes)), machine.tf32()
-    heavy = [n for n in nodes if spec(n).device.type == "cuda" and spec(n).dtype is torch.float32 and flops(n)]
-    coarse = any(convolutions if "conv" in str(node.target) else products for node in heavy)
-    return limit_for({spec(node).dtype for node in nodes} | ({torch.float16} if coarse else set()))
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -16,7 +16,7 @@ from stepfold.errors import StageError
 Skeleton = tuple[Any, ...]
 
 CONSTANTS = (type(None), str, bytes, numbers.Number, enum.Enum, type, range, torch.dtype, torch.device, torch.Size)
-_MAX_DEPTH = 32
+_MAX_DEPTH, _MAX_RECORD_DEPTH = 32, 6
 
 
 class Call:
@@ -28,6 +28,7 @@ class Call:
         self.numbers: list[float] = []
         self.generators: list[torch.Generator] = []
         self.containers: list[Any] = []
+        self.objects: list[Any] = []  # known only by their identity: callbacks, modules, arrays, and classes
         self._contents: list[list[Any]] = []
         self._digests: dict[int, Hashable] = {}
         self._slots: dict[int, int] = {}
@@ -62,10 +63,16 @@ class Call:
             self.numbers.append(value)
             return "number", len(self.numbers) - 1, type(value)
         if value is None or isinstance(value, CONSTANTS):
+            self.objects += [value] if isinstance(value, (type, enum.Enum)) else []
             return "constant", value, type(value)
         if isinstance(value, torch.Generator):
             self.generators.append(value)
             return "generator", len(self.generators) - 1
+        if type(value) not in (tuple, list, dict):
+            whole = not (isinstance(value, (tuple, list, dict)) or (_is_record(value) and _is_data(value)))
+            self.objects.append(value if whole else type(value))
+            if whole:
+                return "object", len(self.objects) - 1
         skeleton = _take_apart(value, lambda child: self._flatten(child, depth + 1), depth)
         if not isinstance(value, tuple):
             self.containers.append(value)
@@ -75,7 +82,7 @@ class Call:
 
 def rebuild_arguments(call: Call, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
     """Return a copy of the call's `(args, kwargs)` around other tensors and numbers."""
-    leaves = {"tensor": tensors, "number": numbers, "generator": call.generators}
+    leaves = {"tensor": tensors, "number": numbers, "generator": call.generators, "object": call.objects}
     return _assemble(call.skeleton, leaves)
 
 
@@ -96,6 +103,9 @@ class Result:
         self.tensors: list[Tensor] = []
         self._known = {id(container): ("container", i) for i, container in enumerate(call.containers)}
         self._known |= {id(generator): ("generator", i) for i, generator in enumerate(call.generators)}
+        self._known |= {
+            id(item): ("object", i) for i, item in enumerate(call.objects) if not isinstance(item, CONSTANTS)
+        }
         self.skeleton = self._flatten(value, 0)
         self.edits = tuple((i, self._take_apart(call.containers[i], 0)) for i in call.edited())
 
@@ -115,7 +125,7 @@ class Result:
 
 def rebuild_result(skeleton: Skeleton, edits: Skeleton, tensors: Sequence[Tensor], call: Call) -> Any:
     """Return a result around other tensors, and repeat the edits on this call's containers."""
-    leaves = {"tensor": tensors, "container": call.containers, "generator": call.generators}
+    leaves = {"tensor": tensors, "container": call.containers, "generator": call.generators, "object": call.objects}
     for index, edit in edits:
         _fill(call.containers[index], edit, leaves)
     return _assemble(skeleton, leaves)
@@ -160,6 +170,20 @@ def _is_record(value: Any) -> bool:
     kind = type(value)
     plain = kind is SimpleNamespace or kind.__new__ is object.__new__
     return plain and hasattr(value, "__dict__") and not callable(value) and not getattr(kind, "__slots__", ())
+
+
+def _is_data(record: Any, depth: int = 0) -> bool:
+    """Tell a record of values from an object that leads to the rest of the program, perhaps in a circle."""
+    if isinstance(record, (Tensor, *CONSTANTS)):
+        return True
+    plain = isinstance(record, (tuple, list, dict)) or _is_record(record)
+    items = record if isinstance(record, tuple) else _contents(record) if plain else ()
+    return plain and depth < _MAX_RECORD_DEPTH and all(_is_data(item, depth + 1) for item in items)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    exotic = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not exotic
 
 
 def _assemble(skeleton: Skeleton, leaves: dict[str, Any]) -> Any:

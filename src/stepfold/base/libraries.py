@@ -1,14 +1,10 @@
 """What the bookkeeping of torch, the Hugging Face libraries and ComfyUI means for a stage."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 # Where accelerate's hooks keep the method that they wrap.
 WRAPPED_FORWARD = "_old_forward"
-# Hooks that move weights between devices, or keep state between steps.
-HOOK_ATTRIBUTES = ("_hf_hook", "_diffusers_hook")
 
 # Attributes that do not take part in a forward pass: where a checkpoint came from, and hooks for saving or training.
 INERT_ATTRIBUTES = frozenset(
@@ -25,20 +21,12 @@ INERT_ATTRIBUTES = frozenset(
 )
 
 
-def is_traceable_hook(hook: Any) -> bool:
-    """Tell whether a forward hook only computes: torch's weight normalisation, or transformers' output collection."""
-    return str(getattr(hook, "__module__", "")).startswith(("torch.nn.utils.", "transformers.utils."))
-
-
-def has_library_hook(module: nn.Module) -> bool:
-    state = vars(module)
-    return "_hf_hook" in state or bool(getattr(state.get("_diffusers_hook"), "hooks", None))
-
-
-def streams_weights(module: nn.Module) -> bool:
-    """Tell whether a hook fetches this module's weights for each call."""
-    hook = vars(module).get("_hf_hook")
-    return any(getattr(item, "offload", False) for item in getattr(hook, "hooks", [hook]))
+def is_managed(module: nn.Module) -> bool:
+    """Tell whether hooks fetch a module's weights for each call, or move or cache anything between its layers."""
+    hook, inner = vars(module).get("_hf_hook"), (vars(item) for item in module.modules() if item is not module)
+    return any(getattr(item, "offload", False) for item in getattr(hook, "hooks", [hook])) or any(
+        "_hf_hook" in state or getattr(state.get("_diffusers_hook"), "hooks", None) for state in inner
+    )
 
 
 def execution_device(module: nn.Module) -> torch.device:

@@ -25,10 +25,11 @@ class LRU(Generic[K, V]):
         self._entries[key] = entry
         return entry[0]
 
-    def put(self, key: K, value: V, size: int = 0) -> V:
+    def put(self, key: K, value: V, size: int = 0, limit: float = math.inf) -> V:
+        """`limit` is one on the total size that is tighter than the table's own."""
         self._entries.pop(key, None)
         self._entries[key] = value, size
-        while len(self._entries) > self._limits[0] or (size and self.size > self._limits[1]):
+        while len(self._entries) > self._limits[0] or (size and self.size > min(limit, self._limits[1])):
             self._entries.pop(next(iter(self._entries.copy()), key), None)
         return value
 

@@ -1,9 +1,8 @@
-"""Measure work on any device, and repeat it without disturbing the random stream."""
+"""Measure work on any device."""
 
-import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import torch
@@ -62,32 +61,3 @@ def peak_flops(threads: int) -> float:
     image, kernel = (item.contiguous(memory_format=torch.channels_last) for item in (image.repeat(4, 1, 1, 1), kernel))
     (seconds,) = race([lambda: torch.conv2d(image, kernel, padding=1)], [], 0.05)
     return 2 * 9 * 256 * image.numel() / seconds
-
-
-class RandomState:
-    """The state of torch's default generators, for the CPU and for the devices that the tensors are on."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = list(tensors)
-        self._cpu = torch.get_rng_state()
-        self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(self._tensors)}
-
-    def is_current(self) -> bool:
-        """Tell whether nothing has been drawn since."""
-        now = RandomState(self._tensors)
-        return all(map(torch.equal, (self._cpu, *self._devices.values()), (now._cpu, *now._devices.values())))
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    @contextlib.contextmanager
-    def replayed(self) -> Iterator[None]:
-        """Draw again from this state, then carry on from where the stream had got to."""
-        current = RandomState(self._tensors)
-        self.restore()
-        try:
-            yield
-        finally:
-            current.restore()

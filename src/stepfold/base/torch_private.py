@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
@@ -82,3 +84,66 @@ def mode_reset() -> Callable[[], None]:
             _C._pop_torch_function_stack()
 
     return reset
+
+
+# Recording: the stacks of modes, and the dispatcher's switches. Each belongs to one thread.
+
+Operation = torch._ops.OpOverload
+push_dispatch_mode, pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+push_function_mode, pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+# Autograd would take `linear` and `conv2d` apart before a mode saw them.
+below_autograd = _C._AutoDispatchBelowAutograd
+without_autocast = _C._DisableAutocast
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+def with_autograd() -> Any:
+    """Undo `below_autograd` for a block."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False)
+
+
+def resume_autograd() -> None:
+    """Undo `below_autograd` until its block ends."""
+    _C._dispatch_tls_set_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality, torch.is_inference_mode_enabled())
+
+
+@cache
+def _has_kernel(op: Operation, *keys: str) -> bool:
+    known = _C._dispatch_has_kernel(op.name())
+    return known and any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+def is_composite(op: Operation) -> bool:
+    """Tell whether torch runs an operation by calling others."""
+    return _has_kernel(op, _COMPOSITE.name) and not _has_kernel(op, "CPU", "CUDA", "CompositeExplicitAutograd")
+
+
+def run_composite(mode: Any, op: Operation, args: Any, kwargs: Any) -> Any:
+    """From inside a dispatch mode, run a composite operation so that the mode sees its parts, under autocast if on."""
+    cast = _has_kernel(op, "AutocastCPU", "AutocastCUDA")
+    with without_autocast() if cast else _C._RestorePythonTLSSnapshot():
+        push_dispatch_mode(mode)
+        try:
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+        finally:
+            pop_dispatch_mode(None)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def attention_kernels() -> tuple[bool, ...]:
+    """Tell which kernels `sdpa_kernel` allows."""
+    flags = _C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled
+    return flags[0](), flags[1](), flags[2](), _C._get_cudnn_sdp_enabled()
+
+
+def default_devices() -> list[torch.device] | None:
+    """Return what `torch.device` blocks have set, or None if another mode, a tracer or a transform is at work."""
+    if dispatch_modes() or _C._is_tracing() or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    modes = [_C._get_function_stack_at(i) for i in range(function_modes())]
+    return [mode.device for mode in modes] if all(type(mode) is DeviceContext for mode in modes) else None

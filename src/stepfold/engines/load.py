@@ -1,140 +1,101 @@
-"""One stage's loaded engines: build or fetch each, give it the current weights, and keep their memory bounded."""
+"""Load a part of a plan on a backend: lower it, fold its weights, and build or fetch its artifact."""
 
+import contextlib
+import logging
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from stepfold import __version__, backends
 from stepfold.backends.base import Backend, Engine, Job
 from stepfold.backends.profiles import Profile
+from stepfold.base.lru import LRU
+from stepfold.base.progress import announce
 from stepfold.base.tensors import text_digest
+from stepfold.base.timing import Stopwatch
+from stepfold.base.torch_private import without_autocast
 from stepfold.engines.fold import Folded, Weight
 from stepfold.engines.partition import partitioned
 from stepfold.engines.plan import Plan
-from stepfold.errors import UnavailableError
+from stepfold.errors import UnavailableError, summarise
 from stepfold.graph import duplicate, placeholders, source, spec, specialise
 from stepfold.graph.serial import to_json
 from stepfold.passes import Rewrites
 from stepfold.passes.split import Part
 from stepfold.reports import StageReport
-from stepfold.runtime.memo import Memo
 
-MAX_ENGINES = 48
+logger = logging.getLogger("stepfold")
 
 Held = dict[Hashable, int]  # the memory that an engine holds; engines share what has the same key
 
 
-@dataclass
-class _Loaded:
+@dataclass(frozen=True, eq=False)
+class Loaded:
     engine: Engine
+    backend: str
     held: Held
-    version: Hashable
+    profile: Profile
+    token: object = field(default_factory=object)  # stands for it in keys, without keeping it alive
 
 
-@dataclass
-class _Order:
-    """What the engines for one call are made for."""
+@dataclass(frozen=True)
+class Order:
+    """What engines are made for."""
 
     plan: Plan
-    sizes: Mapping[str, int]
+    profile: Profile
     weights: Mapping[str, Weight]
-    keep: Sequence[Hashable]  # engines that must not be evicted to make room
+    # Told what an engine will hold and what the stage may, once the engine has claimed the constants that it can reuse.
+    make_room: Callable[[Held, int], None] = lambda held, limit: None
 
 
-class Engines:
-    def __init__(self, tally: StageReport, building: Callable[[str], AbstractContextManager[None]]) -> None:
-        self._tally, self._building = tally, building
-        self._loaded: OrderedDict[Hashable, _Loaded] = OrderedDict()
-        self._artifacts: OrderedDict[str, bytes] = OrderedDict()  # in case the store cannot be written
-        self._version: Hashable = None
-        self.memos: dict[str, Memo] = {}
-        self._forget_results()
+class Loader:
+    def __init__(self, tally: StageReport) -> None:
+        self._tally = tally
+        self._artifacts = LRU[str, bytes](48)  # in case the store cannot be written
 
-    @property
-    def nbytes(self) -> int:
-        return self._bytes_with({}) + sum(memo.nbytes for memo in self.memos.values())
+    def load(self, order: Order, part: Part, name: str) -> Loaded:
+        held: Held = {}
+        load = partial(self._load, order, held)
+        with without_autocast():  # What is stored must not depend on the caller's state.
+            engine = partitioned(load, part, name) if order.plan.options.partition else load(part, name)
+        return Loaded(engine, name, held, order.profile)
 
-    def clear(self) -> None:
-        self._loaded.clear()
-        self._forget_results()
-
-    def get(
-        self, plan: Plan, sizes: Mapping[str, int], version: Hashable, weights: Callable[[], Mapping[str, Weight]]
-    ) -> list[Engine]:
-        """Return an engine for each part of the plan, on the weights that `version` identifies."""
-        if version != self._version:
-            self._version = version
-            self._forget_results()
-        keys = [self._key(plan, part, sizes) for part in plan.parts]
-        order = None
-        # The step goes first: it has the most constants to take over from engines for older weights.
-        for part, key in zip(reversed(plan.parts), reversed(keys), strict=True):
-            if key not in self._loaded or self._loaded[key].version != version:
-                order, held = order or _Order(plan, sizes, weights(), keys), Held()
-                load = partial(self._load, order, held)
-                engine = (partial(partitioned, load) if plan.options.partition else load)(
-                    part, plan.choices[part].backend
-                )
-                self._loaded[key] = _Loaded(engine, held, version)
-            self._loaded.move_to_end(key)
-        self._tally.loads += order is not None
-        return [self._loaded[key].engine for key in keys]
-
-    def candidate(
-        self, plan: Plan, part: Part, name: str, sizes: Mapping[str, int], weights: Mapping[str, Weight]
-    ) -> Engine:
-        """Load an engine for a trial. It is not kept."""
-        return self._load(_Order(plan, sizes, weights, list(self._loaded)), {}, part, name)
-
-    def forget_requests(self) -> None:
-        """Drop the kept results that a request with new noise and new conditioning could not use."""
-        self.memos = self.memos | {"conditioning": Memo(4), "step": Memo(4)}  # Guidance needs two prompts.
-
-    def _forget_results(self) -> None:
-        self.memos = {"timestep": Memo(1024)}  # A schedule can have a thousand timesteps.
-        self.forget_requests()
-
-    def _key(self, plan: Plan, part: Part, sizes: Mapping[str, int]) -> Hashable:
-        name = plan.choices[part].backend
-        serves = backends.get(name).SIZES if part.dynamic else "any"
-        fitted = () if serves == "any" else (sizes if serves == "exact" else plan.profile(sizes).usual).values()
-        return part, name, tuple(fitted), plan.memory, plan.skip, torch.get_num_threads()
-
-    def _load(self, order: _Order, held: Held, part: Part, name: str) -> Engine:
-        plan, sizes, backend = order.plan, order.sizes, backends.get(name)
+    def _load(self, order: Order, held: Held, part: Part, name: str) -> Engine:
+        plan, sizes, backend = order.plan, order.profile.usual, backends.get(name)
         versions = backend.probe(plan.device, plan.options.runtime)
         graph = specialise(part.graph, sizes) if backend.SIZES == "exact" else duplicate(part.graph)
-        rewrites = Rewrites(plan.skip, plan.budget(part))
+        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.parts))
         backend.lower(graph, plan.device, rewrites)
+        self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name == "step" else {})}
 
-        folded, copy = (
-            Folded(graph, order.weights, math.inf if backend.COPIES_WEIGHTS else rewrites.budget),
-            plan.memory != "low",
-        )
+        folded = Folded(graph, order.weights, math.inf if backend.COPIES_WEIGHTS else rewrites.budget)
+        copy = plan.options.memory != "low"
         total = sum(spec(node).nbytes for node in placeholders(folded.graph) if source(node) == "constant")
-        if backend.COPIES_WEIGHTS and not (copy := plan.may_copy_weights(part, total)):
+        if backend.COPIES_WEIGHTS and not (copy := plan.budget.allows_copy(part, plan.parts, total)):
             folded = Folded(graph, order.weights, rewrites.budget)
         held.update([(object(), total)] if backend.COPIES_WEIGHTS and copy else folded.sizes.items())
-        self._make_room(held, plan.allowance(backend.COPIES_WEIGHTS), order.keep)
+        order.make_room(held, plan.budget.for_stage(plan.parts, backend.COPIES_WEIGHTS))
 
         bounded = backend.SIZES == "bounded" and part.dynamic
-        profile = plan.profile(sizes) if bounded else Profile(sizes, sizes, sizes)
-        job = Job(folded, plan.device, profile, plan.options.runtime, copy)
-        identity = versions, profile if bounded else None, copy and backend.SIZES == "bounded"
-        with torch._C._DisableAutocast():  # What is stored must not depend on the caller's state.
-            engine = self._fetch_or_build(backend, job, identity, f"its {part.name} part for {name}")
-        self._tally.passes |= {**plan.rewrites.counts, **(rewrites.counts if part.name == "step" else {})}
+        job = Job(folded, plan.device, order.profile if bounded else Profile(*[sizes] * 3), plan.options.runtime, copy)
+        identity = versions, order.profile if bounded else None, copy and backend.SIZES == "bounded"
+        title = f"{self._tally.name}: building its {part.name} part for {name}"
+        engine = self._fetch_or_build(backend, job, identity, partial(self._building, title, plan.options.progress))
         if tuple(job.inputs) != part.reads:  # Lowering has left some inputs unread, such as sizes that are now fixed.
             return _Selecting(engine, [part.reads.index(name) for name in job.inputs])
         return engine
 
-    def _fetch_or_build(self, backend: Backend, job: Job, identity: object, title: str) -> Engine:
+    def _fetch_or_build(
+        self,
+        backend: Backend,
+        job: Job,
+        identity: object,
+        building: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> Engine:
         if backend.build is None:
             return backend.load(job, b"")
         key, store = text_digest("artifact", __version__, identity, to_json(job.graph)), job.runtime.store
@@ -143,27 +104,19 @@ class Engines:
                 return backend.load(job, artifact)
             except UnavailableError:
                 raise
-            except Exception:  # Whatever else is wrong with a stored artifact, a new one may do.
-                pass
-        with self._building(f"building {title}"):
+            except Exception as error:  # Whatever else is wrong with a stored artifact, a new one may do.
+                logger.info("%s builds an engine again: the stored one gave %s", self._tally.name, summarise(error))
+        with building():
             artifact = backend.build(job)
         store.put(key, artifact)
-        self._artifacts[key] = artifact
-        if len(self._artifacts) > MAX_ENGINES:
-            self._artifacts.popitem(last=False)
-        return backend.load(job, artifact)
+        return backend.load(job, self._artifacts.put(key, artifact))
 
-    def _make_room(self, incoming: Held, budget: int, keep: Sequence[Hashable]) -> None:
-        for key in [key for key, loaded in self._loaded.items() if loaded.version != self._version]:
-            del self._loaded[key]
-        for key in [key for key in self._loaded if key not in keep]:
-            if len(self._loaded) < MAX_ENGINES and self._bytes_with(incoming) <= budget:
-                break
-            del self._loaded[key]
-
-    def _bytes_with(self, incoming: Held) -> int:
-        held = {key: size for loaded in list(self._loaded.values()) for key, size in loaded.held.items()}
-        return sum((held | incoming).values())
+    @contextlib.contextmanager
+    def _building(self, title: str, shown: bool) -> Iterator[None]:
+        self._tally.builds += 1
+        with Stopwatch() as watch, announce(title, shown):
+            yield
+        self._tally.build_seconds += watch.seconds
 
 
 @dataclass(eq=False)

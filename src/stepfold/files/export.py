@@ -46,7 +46,7 @@ from stepfold.graph.expr import names as names_in
 from stepfold.passes import Rewrites
 from stepfold.passes.portable import rewrite
 from stepfold.runtime import install
-from stepfold.runtime.route import number_tensor
+from stepfold.runtime.run import number_tensor
 from stepfold.runtime.stage import Stage, standing_aside
 from stepfold.runtime.tracker import weights_for
 from stepfold.watch import Snapshot

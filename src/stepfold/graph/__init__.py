@@ -2,9 +2,9 @@
 
 A placeholder's target says where its value comes from:
 
-- `input_3`: the call's fourth tensor
-- `weight_3`: the stage's fourth parameter, buffer or other tensor
-- `argument_3`, `attribute_3`: a Python number of the call or of the stage, as a 0-d float64 tensor
+- `input_3`: the call's fourth tensor; after those come the stage's state and its noise
+- `weight_3`: the fourth parameter, buffer or other tensor that the call read
+- `number_3`: a Python number that varies, as a 0-d float64 tensor
 - `size_3`: a tensor whose length is a dynamic size
 - `value_3`: the result of an earlier part
 - `constant_3`: a value computed from weights alone

@@ -81,10 +81,11 @@ class Judge:
     def _request(self, shortcuts: Mapping[Stage, Shortcut], seed: int, eager: bool = False) -> tuple[list[Item], float]:
         self.check_time()
         self.install(shortcuts)
-        for stage in self.stages:  # A seed comes round many times here, and must cost what a new one would.
-            if stage.tuner:
-                stage.tuner.checker.engines.forget_requests()
-        weights = [tensor for stage in self.stages if stage.tuner for tensor in stage.tuner.tracker.tensors()[:1]]
+        routers = [stage.router for stage in self.stages if stage.router]
+        for router in routers:  # A seed comes round many times here, and must cost what a new one would.
+            for part in ("conditioning", "step"):
+                router.checker.kept.parts[part].clear()
+        weights = [tensor for router in routers if router.latest for tensor in router.latest.weights.tensors[:1]]
         with standing_aside() if eager else contextlib.nullcontext(), Stopwatch(weights) as watch:
             output = perform(self._run, seed)
         return items_in(output), watch.seconds

@@ -9,7 +9,7 @@ from torch import Size
 
 from stepfold.base.calls import Call
 from stepfold.base.tensors import text_digest
-from stepfold.watch import Snapshot
+from stepfold.runtime.run import Route, Run
 
 # Guidance has up to this many prompts.
 _MAX_BRANCHES = 4
@@ -19,11 +19,12 @@ MIN_STEPS, MAX_STEPS = 4, 2000
 
 @dataclass
 class Seen:
-    """One call. Its inputs are its tensors, then its numbers."""
+    """One call. Its inputs are its tensors, then its numeric arguments."""
 
     skeleton: str
     shapes: list[Size]
     values: list[Hashable]
+    numbers: list[Hashable]
     likely: list[int]  # the floating tensors, those shaped like the result first
 
 
@@ -39,10 +40,9 @@ class Layout:
     sample: int = 0
     ticks: tuple[str, ...] = ()  # the clock at each step
 
-    def fits(self, call: Call) -> bool:
-        return text_digest(call.skeleton) == self.skeleton and (
-            self.form([tensor.shape for tensor in call.tensors], call.numbers) in self.forms
-        )
+    def fits(self, run: Run) -> bool:
+        shapes = [tensor.shape for tensor in run.call.tensors]
+        return kind_of(run) == self.skeleton and self.form(shapes, numbers_of(run)) in self.forms
 
     def form(self, shapes: Sequence[Size], numbers: Sequence[Hashable]) -> str:
         """A prompt may have any length."""
@@ -55,9 +55,19 @@ def read(call: Call, positions: Sequence[int]) -> list[Hashable]:
     return [call.digest(i) if i < count else call.numbers[i - count] for i in positions]
 
 
-def weights_of(state: Snapshot) -> str:
+def weights_of(route: Route) -> str:
     # Scaling a LoRA for one call and scaling it back can leave a rounding error.
-    return text_digest(state.values, [f"{dial:.9g}" for dial in state.dials])
+    return text_digest(route.weights.digests, [f"{value:.9g}" for value in route.merged.values()])
+
+
+def kind_of(run: Run) -> str:
+    """Identify a call's arguments and operations, whatever its sizes and numbers."""
+    return text_digest(run.call.skeleton, run.route.outline)
+
+
+def numbers_of(run: Run) -> list[Hashable]:
+    """Return the call's numbers, then those in its operations, which may come from any setting."""
+    return [*run.call.numbers, *(f"{value:.9g}" for value in run.values.scalars)]
 
 
 def learn(weights: str, requests: Sequence[Sequence[Seen]]) -> Layout:
@@ -65,12 +75,11 @@ def learn(weights: str, requests: Sequence[Sequence[Seen]]) -> Layout:
     skeleton = Counter(call.skeleton for calls in requests for call in calls).most_common(1)[0][0]
     first, second = ([call for call in calls if call.skeleton == skeleton] for calls in requests)
     calls = [*first, *second]
-    count = len(calls[0].shapes)
-    numbers = zip(*(call.values[count:] for call in calls), strict=True)
+    numbers = zip(*(call.numbers for call in calls), strict=True)
     layout = Layout(weights, skeleton, tuple(i for i, column in enumerate(numbers) if len(set(column)) == 1))
     if len(first) == len(second):
         layout = _as_loop(layout, first, second)
-    return replace(layout, forms=tuple(sorted({layout.form(call.shapes, call.values[count:]) for call in calls})))
+    return replace(layout, forms=tuple(sorted({layout.form(call.shapes, call.numbers) for call in calls})))
 
 
 def _as_loop(layout: Layout, first: Sequence[Seen], second: Sequence[Seen]) -> Layout:

@@ -86,7 +86,7 @@ def current(stages: Sequence[Stage]) -> LossyReport | None:
 class _Planner:
     def __init__(self, stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, eager: bool) -> None:
         self.start, self._goal, self._options = time.monotonic(), goal, stages[0].options
-        self.judge = Judge([stage for stage in stages if stage.tuner], run, self.start + goal.seconds, eager)
+        self.judge = Judge([stage for stage in stages if stage.router], run, self.start + goal.seconds, eager)
         self._seeds = itertools.count(_FIRST_SEED)
 
     def find(self) -> tuple[Mapping[Stage, Shortcut], LossyReport, float]:
@@ -134,7 +134,7 @@ class _Planner:
             raise _NoPlan("`run` gives the same output for every seed, so quality cannot be measured; use its seed")
         called = sorted((item for item in recorders.values() if item.first_call), key=lambda item: item.first_call)
         if not any(recorder.examples for recorder in called):
-            raise _NoPlan("no stage runs on an engine without drawing random numbers")
+            raise _NoPlan("no stage runs on an engine without state or random numbers")
         return {recorder.stage: recorder for recorder in called}, len(compare(outputs[0], outputs[0])[0])
 
     def _confirm(self, search: Search, count: int) -> tuple[dict[Stage, Shortcut], Trial]:
@@ -152,7 +152,7 @@ class _Planner:
         raise _NoPlan("no lossy method that is faster keeps to it")
 
     def _key(self, layouts: Mapping[Stage, Layout]) -> str:
-        plans = [stage.tuner.latest.plan for stage in layouts if stage.tuner and stage.tuner.latest]
+        plans = [stage.router.latest.plan for stage in layouts if stage.router and stage.router.latest]
         settings = [(machine.describe(item.device), item.options.backend, item.options.memory) for item in plans]
         goal, named = self._goal, [(stage.tally.name, layout) for stage, layout in layouts.items()]
         return text_digest(

@@ -7,14 +7,13 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from torch import Tensor
 
-from stepfold.base.tensors import text_digest
 from stepfold.base.timing import Stopwatch
 from stepfold.lossy.forecast import SKETCH, Series
-from stepfold.lossy.layout import Layout, Seen, learn, weights_of
+from stepfold.lossy.layout import Layout, Seen, kind_of, learn, numbers_of, weights_of
 from stepfold.lossy.quality import sketch
 from stepfold.lossy.recipe import SKIP
 from stepfold.lossy.tracks import SAMPLES, Track
-from stepfold.runtime.route import Run
+from stepfold.runtime.run import Run
 from stepfold.runtime.stage import Stage
 
 _MAX_EXAMPLES = 8
@@ -30,20 +29,20 @@ class Recorder:
         self._runs, self._spacing = 0, 1
 
     def outputs(self, run: Run) -> Sequence[Tensor]:
-        call, plan = run.call, run.route.plan
+        call = run.call
         self.bypassed()
         with Stopwatch(call.tensors) as watch:
             outputs = run.outputs()
         self.seconds += watch.seconds
-        if plan.step.random or not outputs or not all(item.is_floating_point() for item in outputs):
+        if not outputs or not all(item.is_floating_point() for item in outputs):
             return outputs
         shapes = [tensor.shape for tensor in call.tensors]
         floating = [i for i, tensor in enumerate(call.tensors) if tensor.is_floating_point()]
         likely = sorted(floating, key=lambda i: shapes[i] != outputs[0].shape)
-        self.requests[-1].append(Seen(text_digest(call.skeleton), shapes, [*call.digests, *call.numbers], likely))
+        self.requests[-1].append(Seen(kind_of(run), shapes, [*call.digests, *call.numbers], numbers_of(run), likely))
         if not run.reused:
             if self._runs % self._spacing == 0:
-                self.examples.append((run, [tensor.clone() for tensor in run.inputs(plan.step)]))
+                self.examples.append((run, [tensor.clone() for tensor in run.inputs(-1)]))
             if len(self.examples) > _MAX_EXAMPLES:
                 self.examples, self._spacing = self.examples[::2], 2 * self._spacing
             self._runs += 1
@@ -53,8 +52,8 @@ class Recorder:
         self.first_call = self.first_call or time.perf_counter()
 
     def layout(self) -> Layout:
-        assert self.stage.tuner
-        weights = weights_of(self.stage.tuner.tracker.latest)
+        route = self.stage.router and self.stage.router.latest
+        weights = weights_of(route) if route else ""
         return learn(weights, self.requests) if all(self.requests) else Layout(weights, "")
 
 

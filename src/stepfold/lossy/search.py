@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stepfold.base.timing import race
+from stepfold.base.torch_private import without_autocast
 from stepfold.errors import summarise
 from stepfold.lossy.judge import Judge, Trial
 from stepfold.lossy.layout import Layout
@@ -44,7 +45,7 @@ class _Unusable(Exception):
 def _calibrating() -> Iterator[None]:
     """Run graphs outside a request, as a request would."""
     try:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             yield
     except Exception as error:  # Kernels and compilers raise what they like, and the exact engine is still there.
         raise _Unusable(summarise(error)) from error
@@ -127,7 +128,7 @@ class Search:
             return
         self._judge.check_time()
         with _calibrating():
-            choices, (run, inputs) = narrowings(stage, examples, kinds), examples[0]
+            choices, (run, inputs) = narrowings(examples, kinds), examples[0]
         for narrowing in choices:
             self._judge.check_time()
             with _calibrating():

@@ -19,8 +19,7 @@ from stepfold.graph import arguments, aten, emit, placeholders, spec, to_functio
 from stepfold.graph.cost import work
 from stepfold.lossy.variants import step_graph, step_weights
 from stepfold.passes.precision import Narrowing, emit_narrow, find_layers, saving, to_quarter_octaves
-from stepfold.runtime.route import Run
-from stepfold.runtime.stage import Stage
+from stepfold.runtime.run import Run
 
 # The share of the possible saving that each attempt takes in the narrowest type. The next type gets the rest.
 _SHARES = (1.0, 0.9, 0.7, 0.4, 0.0)
@@ -36,7 +35,7 @@ class _Layer:
     peaks: Tensor | None = None
 
 
-def narrowings(stage: Stage, examples: Sequence[Example], kinds: Sequence[str]) -> list[Narrowing]:
+def narrowings(examples: Sequence[Example], kinds: Sequence[str]) -> list[Narrowing]:
     """Return choices of narrow layers, fastest first. The layers that do most harm for their saving leave first."""
     graph = step_graph(examples[0][0])
     layers = {
@@ -48,12 +47,12 @@ def narrowings(stage: Stage, examples: Sequence[Example], kinds: Sequence[str]) 
     if total < least:
         return []
     for example in examples:
-        _find_peaks(stage, example, layers)
+        _find_peaks(example, layers)
     peaks = {name: to_quarter_octaves(layer.peaks) for name, layer in layers.items() if layer.peaks is not None}
     harm: Counter[str] = Counter()
     with torch.inference_mode(False), torch.no_grad():
         for example in examples[:: -(-len(examples) // _BACKWARD_PASSES)]:
-            harm.update(_harm(stage, example, kinds[0], peaks))
+            harm.update(_harm(example, kinds[0], peaks))
 
     ranked, found = sorted(peaks, key=lambda name: harm[name] / layers[name].savings[kinds[0]]), []
     for share in _SHARES:
@@ -69,7 +68,7 @@ def narrowings(stage: Stage, examples: Sequence[Example], kinds: Sequence[str]) 
     return list(found)
 
 
-def _find_peaks(stage: Stage, example: Example, layers: dict[str, _Layer]) -> None:
+def _find_peaks(example: Example, layers: dict[str, _Layer]) -> None:
     def note(layer: _Layer, x: Tensor) -> None:
         peaks = x.abs().reshape(-1, x.shape[-1]).amax(0)
         layer.peaks = peaks if layer.peaks is None else torch.maximum(peaks, layer.peaks)
@@ -78,10 +77,10 @@ def _find_peaks(stage: Stage, example: Example, layers: dict[str, _Layer]) -> No
     for name, nodes in find_layers(graph).items():
         for node in nodes if name in layers else ():
             emit(node, _named(partial(note, layers[name])), arguments(node)["input"], like=None)
-    _run(stage, graph, example)
+    _run(graph, example)
 
 
-def _harm(stage: Stage, example: Example, kind: str, peaks: dict[str, list[int]]) -> dict[str, float]:
+def _harm(example: Example, kind: str, peaks: dict[str, list[int]]) -> dict[str, float]:
     """Return the squared change in the result that each layer's rounding causes, by itself."""
     dials: list[tuple[str, Tensor]] = []
     local: Counter[str] = Counter()
@@ -102,14 +101,14 @@ def _harm(stage: Stage, example: Example, kind: str, peaks: dict[str, list[int]]
             node.replace_all_uses_with(blended, partial(is_not, blended))
     try:
         with torch.enable_grad():
-            outputs = [item for item in _run(stage, graph, example) if item.requires_grad]
+            outputs = [item for item in _run(graph, example) if item.requires_grad]
         generator = torch.Generator().manual_seed(0)
         probes = [torch.randn(item.shape, generator=generator, device="cpu").to(item) for item in outputs]
         slopes = torch.autograd.grad(outputs, [dial for _, dial in dials], probes, materialize_grads=True)
     except RuntimeError:  # No memory for a backward pass, or an operation that has none. Take each error as it is made.
         local.clear()
         with torch.no_grad():
-            _run(stage, graph, example)
+            _run(graph, example)
         return dict(local)
     harm = dict.fromkeys(peaks, 0.0)
     for (name, _), slope in zip(dials, slopes, strict=True):
@@ -117,9 +116,9 @@ def _harm(stage: Stage, example: Example, kind: str, peaks: dict[str, list[int]]
     return harm
 
 
-def _run(stage: Stage, graph: Graph, example: Example) -> Sequence[Tensor]:
+def _run(graph: Graph, example: Example) -> Sequence[Tensor]:
     run, inputs = example
-    values = {name: weight.tensor.detach() for name, weight in step_weights(stage, run).items()}
+    values = {name: weight.tensor.detach() for name, weight in step_weights(run).items()}
     # A copy of a tensor from inference mode can take part in a backward pass.
     values |= {name: tensor.detach().clone() for name, tensor in zip(run.route.plan.step.reads, inputs, strict=True)}
     return to_function(graph)(*(values[str(node.target)] for node in placeholders(graph)))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from stepfold.base.torch_private import without_autocast
 from stepfold.lossy.layout import Layout, weights_of
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.tracks import SAMPLES, Track, Tracks
 from stepfold.lossy.variants import Variants
-from stepfold.runtime.route import Run
+from stepfold.runtime.run import Route, Run
 
 
 class _Mismatches(threading.local):
@@ -55,9 +56,9 @@ class Shortcut:
         self._observer, self._cuts, self._kept = observer, cuts, set(DEPTH)
 
     def outputs(self, run: Run) -> Sequence[Tensor]:
-        mismatch, track = self._other_weights(), None
+        mismatch, track = self._other_weights(run.route), None
         if not mismatch and (self._is_lossy or self.layout.ticks):
-            if not self.layout.fits(run.call):
+            if not self.layout.fits(run):
                 mismatch = "the size or the arguments differ"
             elif self.layout.ticks and (track := self._tracks.follow(run.call)) is None:
                 mismatch = "the schedule differs"
@@ -66,7 +67,7 @@ class Shortcut:
         self._variants.stage.tally.lossy_calls += self._is_lossy
         if track is None:
             return self._variants.outputs(run)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             track.outputs = self._step(run, track)
         if self._observer:
             self._observer(track)
@@ -75,11 +76,14 @@ class Shortcut:
         return track.outputs
 
     def bypassed(self) -> None:
-        self.agreement.admits(self, self._other_weights() or ("it ran the original code" if self._is_lossy else None))
+        route = (router := self._variants.stage.router) and router.latest
+        changed = (
+            self._other_weights(route if route and route.weights.unchanged() else None) if self.layout.weights else None
+        )
+        self.agreement.admits(self, changed or ("it ran the original code" if self._is_lossy else None))
 
-    def _other_weights(self) -> str | None:
-        tuner = self._variants.stage.tuner
-        if tuner and weights_of(tuner.tracker.latest) == self.layout.weights:
+    def _other_weights(self, route: Route | None) -> str | None:
+        if route and weights_of(route) == self.layout.weights:
             return None
         self._variants.clear()
         return "the weights have changed"

@@ -1,6 +1,5 @@
 """Engines for altered forms of a stage's step: narrower, giving its deep features, or starting from given ones."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,17 +8,18 @@ from torch import Tensor
 from torch.fx import Graph
 
 from stepfold.backends.base import Engine
+from stepfold.backends.profiles import Profile
 from stepfold.base.calls import Result, rebuild_arguments
+from stepfold.base.lru import LRU
 from stepfold.engines.fold import Weight
+from stepfold.engines.load import Order
 from stepfold.errors import StageError
 from stepfold.graph import specialise
 from stepfold.passes.deep import find_cut, give_features, take_features
 from stepfold.passes.precision import Narrowing, narrow_layers
 from stepfold.passes.split import Part
-from stepfold.runtime.memo import Memo
-from stepfold.runtime.route import Run
+from stepfold.runtime.run import Run, name_weights
 from stepfold.runtime.stage import Stage
-from stepfold.runtime.tracker import weights_for
 
 _MAX_LOADED = 4
 
@@ -30,7 +30,7 @@ class _Variant:
     engine: Engine
     features: list[str]  # the placeholders that it reads them from
     counts: list[int]  # the features that it gives, for each cut
-    memo: Memo
+    kept: LRU[Hashable, Sequence[Tensor]]
     skipped_work: int
 
 
@@ -39,7 +39,7 @@ class Variants:
 
     def __init__(self, stage: Stage, narrowing: Narrowing) -> None:
         self.stage, self.narrowing = stage, narrowing
-        self._loaded: OrderedDict[Hashable, _Variant] = OrderedDict()
+        self._loaded = LRU[Hashable, _Variant](_MAX_LOADED)
         self._half: Stage | None = None
 
     def outputs(self, run: Run) -> Sequence[Tensor]:
@@ -58,12 +58,11 @@ class Variants:
         return self._run(run, self._get(run, (cut,), shallow=True), features)
 
     def second_half(self, run: Run, batch: int) -> Sequence[Tensor]:
-        """Run the second half of a batch. A stage of its own captures and checks that shape."""
-        with self.stage.lock:
-            if self._half is None:
-                stage, options = self.stage, replace(self.stage.options, strict=True)
-                self._half = Stage(stage.module, stage.method, stage.tally.name, options, stage.replaced)
-                self._half.shortcut = Variants(self._half, self.narrowing) if self.narrowing else None
+        """Run the second half of a batch. A stage of its own records and checks that shape."""
+        if self._half is None:
+            stage, options = self.stage, replace(self.stage.options, strict=True)
+            half = Stage(stage.module, stage.method, stage.tally.name, options, stage.replaced)
+            half.shortcut, self._half = Variants(half, self.narrowing) if self.narrowing else None, half
         tensors = [item[batch // 2 :] if item.shape[:1] == (batch,) else item for item in run.call.tensors]
         args, kwargs = rebuild_arguments(run.call, tensors, run.call.numbers)
         return Result(self._half(*args, **kwargs), run.call).tensors
@@ -81,23 +80,19 @@ class Variants:
 
     def _run(self, run: Run, variant: _Variant, features: Sequence[Tensor]) -> Sequence[Tensor]:
         engines = [*run.engines[:-1], _on_step_inputs(run, variant, features)]
-        altered = replace(run, engines=engines, memos={**run.memos, "step": variant.memo})
+        altered = replace(run, engines=engines, kept={**run.kept, "step": variant.kept})
         values = altered.outputs()
         run.skipped_work, run.reused = altered.skipped_work + variant.skipped_work, altered.reused
         return values
 
     def _get(self, run: Run, cuts: tuple[float, ...], shallow: bool) -> _Variant:
-        key = run.route.plan, run.route.checked, *run.route.sizes.values(), cuts, shallow
-        with self.stage.lock:
-            if key not in self._loaded:
-                if len(self._loaded) >= _MAX_LOADED:
-                    self._loaded.popitem(last=False)
-                self._loaded[key] = self._load(run, cuts, shallow)
-            self._loaded.move_to_end(key)
-            return self._loaded[key]
+        assert self.stage.router
+        key = run.route.engines[-1].token, *run.route.sizes.values(), cuts, shallow
+        with self.stage.router.lock:
+            return self._loaded.get(key) or self._loaded.put(key, self._load(run, cuts, shallow))
 
     def _load(self, run: Run, shares: tuple[float, ...], shallow: bool) -> _Variant:
-        assert self.stage.tuner
+        assert self.stage.router
         plan, graph, names = run.route.plan, step_graph(run), []
         cuts = [cut for share in shares if (cut := find_cut(graph, share))]
         if len(cuts) < len(shares):
@@ -108,11 +103,12 @@ class Variants:
         else:
             give_features(graph, cuts)
         part = Part("step", graph, narrow_bytes=narrow_layers(graph, self.narrowing))
-        backend = narrow_backend(plan.device) if part.narrow_bytes else plan.choices[plan.step].backend
-        engine = self.stage.tuner.checker.engines.candidate(plan, part, backend, {}, step_weights(self.stage, run))
+        backend = narrow_backend(plan.device) if part.narrow_bytes else run.route.engines[-1].backend
+        order = Order(plan, Profile({}, {}, {}), step_weights(run))
+        engine = self.stage.router.checker.loader.load(order, part, backend).engine
         # A shallow step's result depends on the features too, and a step that gives them never meets an input twice.
         skipped = int((1 - cuts[0].share) * run.route.work[-1]) if shallow else 0
-        return _Variant(part, engine, names, [len(cut.anchors) for cut in cuts], Memo(0 if cuts else 4), skipped)
+        return _Variant(part, engine, names, [len(cut.anchors) for cut in cuts], LRU(0 if cuts else 4), skipped)
 
 
 def _on_step_inputs(run: Run, variant: _Variant, features: Sequence[Tensor]) -> Engine:
@@ -135,6 +131,5 @@ def step_graph(run: Run) -> Graph:
     return specialise(run.route.plan.step.graph, run.route.sizes)
 
 
-def step_weights(stage: Stage, run: Run) -> dict[str, Weight]:
-    assert stage.tuner
-    return weights_for(run.route.plan.settled, stage.tuner.tracker.latest, run.numbers)
+def step_weights(run: Run) -> dict[str, Weight]:
+    return name_weights(run.route.pattern, run.route.weights, run.route.merged)

@@ -1,7 +1,5 @@
 """The rewrites that suit every backend, in their order."""
 
-from collections.abc import Collection
-
 from torch.fx import Graph
 
 from stepfold.graph import placeholders, source
@@ -13,16 +11,15 @@ from stepfold.passes.ranks import add_attention_axes
 from stepfold.passes.simplify import merge_duplicates, remove_identities
 
 
-def rewrite(graph: Graph, live: Collection[str], rewrites: Rewrites) -> tuple[str, ...]:
-    """Rewrite a captured graph, and return the numbers that it now reads as weights. None of them is `live`."""
+def rewrite(graph: Graph, merge_numbers: bool, rewrites: Rewrites) -> tuple[str, ...]:
+    """Rewrite a recorded graph. Return the numbers that it now reads as weights, which only `merge_numbers` allows."""
     rewrites.apply("remove_identities", remove_identities, graph)
     rewrites.apply("merge_duplicates", merge_duplicates, graph)
     rewrites.apply("attention_axes", add_attention_axes, graph)
     rewrites.apply("single_frame", flatten_single_frames, graph)
     rewrites.apply("batch_norm", fold_batch_norms, graph, rewrites.budget)
-    numbers = {str(node.target) for node in placeholders(graph) if source(node) in ("argument", "attribute")}
-    steady = numbers.difference(live)
-    settled = {name for name in steady if name.startswith("attribute")}
+    steady = {str(node.target) for node in placeholders(graph) if merge_numbers and source(node) == "number"}
+    settled: set[str] = set()
     rewrites.apply("merge_lora", merge_lora, graph, steady, rewrites.budget, settled)
     for node in placeholders(graph):
         if node.target in settled:

@@ -1,8 +1,8 @@
 """Cut a graph by how often each part must run.
 
 The conditioning part reads no timestep and no sample; the timestep part reads no conditioning and no sample; the step
-part is the rest. Each computes for itself whatever it needs from the weights. Random and asserting operations stay in
-the step, in their order.
+part is the rest. Each computes for itself whatever it needs from the weights. Asserting operations stay in the step,
+in their order.
 """
 
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ from functools import cached_property
 from torch.fx import Graph, Node
 
 from stepfold.base.tensors import text_digest
-from stepfold.graph import duplicate, extract, is_random, is_tensor, placeholders, source, spec
+from stepfold.graph import duplicate, extract, is_tensor, placeholders, source, spec
 from stepfold.graph.serial import to_json
 from stepfold.passes.dependence import Role, frontier, is_computed, label
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Part:
     name: str
     graph: Graph
@@ -36,10 +36,6 @@ class Part:
     @cached_property
     def dynamic(self) -> bool:
         return any(is_tensor(node) and not spec(node).static for node in self.graph.nodes)
-
-    @cached_property
-    def random(self) -> bool:
-        return any(map(is_random, self.graph.nodes))
 
     @cached_property
     def key(self) -> str:

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from stepfold.base.tensors import address
 from stepfold.errors import StageError
-from stepfold.graph import Spec
-from stepfold.policies.loop import Excerpt
+from stepfold.policies.excerpt import Excerpt
 from stepfold.runtime import readback
 
 _CLASS, _LAY_OUT = "NitroGen", "prepare_input_embs"
@@ -42,14 +41,15 @@ def methods(module: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in _LOOPS if callable(getattr(kind, name, None)))
 
 
-def request(module: Any, arguments: list[Any]) -> tuple[list[Any], Spec] | None:
+def request(arguments: list[Any]) -> tuple[list[Any], torch.device] | None:
     cut = [
-        Excerpt({key: item[key] for key in _READ if key in item}) if type(item) is dict and "images" in item else item
+        Excerpt({key: item[key] for key in _READ if key in item}, _READ)
+        if type(item) is dict and "images" in item
+        else item
         for item in arguments
     ]
     inputs = [item.entries for item in cut if isinstance(item, Excerpt)]
-    sizes = [getattr(getattr(module, "config", None), name, None) for name in ("action_horizon", "action_dim")]
-    if not inputs or None in sizes or not all(type(value) is Tensor for item in inputs for value in item.values()):
+    if not inputs or not all(type(value) is Tensor for item in inputs for value in item.values()):
         return None
     first, images = inputs[0], inputs[0]["images"]
     if images.ndim != 5 or not images.is_floating_point():
@@ -59,7 +59,7 @@ def request(module: Any, arguments: list[Any]) -> tuple[list[Any], Spec] | None:
     for other in inputs[1:]:
         same = [key for key in other if key in first and _is_same(first[key], other[key])]
         other.update({key: first[key] for key in same if key == "images" or len(same) == len(other)})
-    return cut, Spec((len(images), *sizes), images.dtype, images.device)
+    return cut, images.device
 
 
 def substitutes(module: nn.Module) -> dict[str, Callable[..., Any]]:

@@ -7,8 +7,7 @@ so the stages that count are found from the calls that really happen.
 import copy
 import types
 import weakref
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,25 +15,58 @@ from torch import nn
 
 from stepfold.base.libraries import WRAPPED_FORWARD
 from stepfold.base.options import Options
+from stepfold.capture.guards import Wrapper
 from stepfold.errors import UsageError
-from stepfold.policies import nitrogen
-from stepfold.policies.loop import Adapter, Loop
 from stepfold.runtime.stage import Stage
-from stepfold.watch.walk import STAGES_ATTRIBUTE
+from stepfold.weights.dense import release
 
 # Autoencoders are called through these, never through `forward`.
 _CODEC_METHODS = ("encode", "decode")
-ADAPTERS: tuple[Adapter, ...] = (nitrogen,)
-# Other backends would keep a copy of a layer's weights for each step of a loop.
-_LOOP_BACKENDS = ("auto", "torch", "inductor")
+
+# Given a module's name, the module and the options: further methods that are stages, and the class of each.
+Loops = Callable[[str, nn.Module, Options], Mapping[str, type[Stage]]]
 
 
-class _Stages(dict[str, Stage]):
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Stages":
-        return _Stages({method: copy.deepcopy(stage, memo) for method, stage in self.items()})
+class Attributes(dict[str, Any]):
+    """The `__dict__` of a module with stages.
 
-    def __reduce__(self) -> Any:
-        return dict, ()
+    A stage answers for its own module. Shallow copies, DataParallel's replicas and pickles are all made from
+    `__dict__.copy()`, which here leaves the stages out.
+    """
+
+    __slots__ = ("stages",)
+    stages: dict[str, Stage]
+
+    def copy(self) -> dict[str, Any]:
+        state = {name: value for name, value in self.items() if not isinstance(value, _DeepCopier)}
+        for name, stage in self.items():
+            if isinstance(stage, Stage) and stage.module.__dict__ is self:
+                state[name] = stage.original if name == WRAPPED_FORWARD else stage.replaced
+                state.pop(name) if state[name] is None else None
+        return state
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.copy().items())
+
+
+class _DeepCopier(Wrapper):
+    """A module's `__deepcopy__`, which gives the copy stages of its own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def wrapped(self) -> None:
+        return None
+
+    def __call__(self, memo: dict[int, Any]) -> nn.Module:
+        module = self._module
+        if hasattr(type(module), "__deepcopy__"):
+            twin = type(module).__deepcopy__(module, memo)  # type: ignore[attr-defined]
+        else:
+            twin = copy._reconstruct(module, memo, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
+        for stage in stages_of(module).values():
+            mount(twin, type(stage), stage.method, stage.tally.name, stage.options)
+        return twin
 
 
 def roots(target: Any) -> dict[str, nn.Module]:
@@ -46,70 +78,6 @@ def roots(target: Any) -> dict[str, nn.Module]:
     return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
 
 
-def sites(target: Any) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
-    """Yield the name, module and method of everything that can be a stage."""
-    outermost = roots(target).values()
-    for name, module in modules(target):
-        if module in outermost or _has_matrix(module):
-            is_codec = all(callable(getattr(type(module), method, None)) for method in _CODEC_METHODS)
-            has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec + tuple(_loops(module)):
-                yield title(name, module, method), (module, method)
-
-
-def install(target: Any, options: Options) -> None:
-    """Patch whatever has no stage yet."""
-    for name, (module, method) in list(sites(target)):
-        if method in _loops(module) and not _runs_whole(name, options):
-            continue
-        patched = vars(module).get(STAGES_ATTRIBUTE) or _Stages()
-        if method not in patched and not hasattr(vars(module).get(method), "tally"):
-            patched[method] = _patch(module, method, name, options)
-            vars(module)[STAGES_ATTRIBUTE] = patched
-    if not isinstance(target, nn.Module):
-        follow = _Follower(target, options)
-        for module in roots(target).values():
-            for stage in vars(module).get(STAGES_ATTRIBUTE, {}).values():
-                stage.on_call = follow
-
-
-def stages(target: Any) -> Iterator[tuple[str, Stage]]:
-    for name, module in modules(target):
-        for method, stage in vars(module).get(STAGES_ATTRIBUTE, {}).items():
-            yield title(name, module, method), stage
-
-
-def uninstall(target: Any) -> None:
-    for _, stage in list(stages(target)):
-        state = vars(stage.module)
-        state.pop(STAGES_ATTRIBUTE, None)
-        # A wrapper put on later may still call the stage, which then only passes the call on.
-        stage.enabled, stage.tuner, stage.on_call, stage.shortcut = False, None, None, None
-        if state.get(WRAPPED_FORWARD) is stage:
-            state[WRAPPED_FORWARD] = stage.original
-        if state.get(stage.method) is stage:
-            del state[stage.method]
-            if stage.replaced:
-                state[stage.method] = stage.replaced
-
-
-class _Follower:
-    """Patches a model that joins the pipeline later, as an IP-Adapter's image encoder does."""
-
-    def __init__(self, pipeline: Any, options: Options) -> None:
-        self._pipeline, self._options = weakref.ref(pipeline), options
-        self._known = self._models(pipeline)
-
-    def __call__(self) -> None:
-        pipeline = self._pipeline()
-        if pipeline is not None and self._models(pipeline) != self._known:
-            install(pipeline, self._options)
-
-    @staticmethod
-    def _models(pipeline: Any) -> list[weakref.ref[nn.Module]]:
-        return list(map(weakref.ref, roots(pipeline).values()))
-
-
 def modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
     seen: set[nn.Module] = set()
     for prefix, root in roots(target).items():
@@ -118,33 +86,87 @@ def modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
                 yield name, module
 
 
+def sites(target: Any) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
+    """Yield the name, module and method of everything that can be an ordinary stage."""
+    outermost = roots(target).values()
+    for name, module in modules(target):
+        has_matrix = not isinstance(module, nn.Embedding) and any(item.ndim > 1 for item in module.parameters())
+        if module in outermost or has_matrix:
+            is_codec = all(callable(getattr(type(module), method, None)) for method in _CODEC_METHODS)
+            has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+            for method in ("forward",) * has_forward + _CODEC_METHODS * is_codec:
+                yield title(name, module, method), (module, method)
+
+
 def title(name: str, module: nn.Module, method: str) -> str:
     name = name or type(module).__name__
     return name if method == "forward" else f"{name}.{method}"
 
 
-def _has_matrix(module: nn.Module) -> bool:
-    return not isinstance(module, nn.Embedding) and any(parameter.ndim > 1 for parameter in module.parameters())
+def stages_of(module: nn.Module) -> dict[str, Stage]:
+    return getattr(module.__dict__, "stages", {})
 
 
-def _loops(module: nn.Module) -> dict[str, Adapter]:
-    return {method: adapter for adapter in ADAPTERS for method in adapter.methods(module)}
+def stages(target: Any) -> Iterator[tuple[str, Stage]]:
+    for name, module in modules(target):
+        for method, stage in stages_of(module).items():
+            yield title(name, module, method), stage
 
 
-def _runs_whole(loop: str, options: Options) -> bool:
-    """Tell whether a loop may be one program. A backend that is named for a submodule needs that to be a stage."""
-    backend = options.backend_for(loop)
-    chosen = {kind for name, kind in options.by_stage.items() if not f"{loop}.".startswith(f"{name}.")}
-    return "whole_loop" not in options.skip and backend in _LOOP_BACKENDS and chosen <= {backend}
+def install(target: Any, options: Options, loops: Loops) -> None:
+    """Put a stage on whatever has none yet."""
+    wanted = [(name, module, method, Stage) for name, (module, method) in sites(target)]
+    for name, module in modules(target):
+        wanted += [(title(name, module, key), module, key, kind) for key, kind in loops(name, module, options).items()]
+    follower = _Follower(target, options, loops)
+    for name, module, method, kind in wanted:
+        if not hasattr(vars(module).get(method), "tally") and method not in stages_of(module):
+            mount(module, kind, method, name, options)
+        if (stage := stages_of(module).get(method)) and module is not target:
+            stage.on_call = follower
 
 
-def _patch(module: nn.Module, method: str, name: str, options: Options) -> Stage:
-    state = vars(module)
+def mount(module: nn.Module, kind: type[Stage], method: str, name: str, options: Options) -> None:
+    if not isinstance(module.__dict__, Attributes):
+        attributes = Attributes(vars(module), __deepcopy__=_DeepCopier(module))
+        attributes.stages = {}
+        object.__setattr__(module, "__dict__", attributes)
+    state = module.__dict__
     # An offloading hook must stay outside, to move the weights before the engine needs them.
     slot = WRAPPED_FORWARD if method == "forward" and "_hf_hook" in state and WRAPPED_FORWARD in state else method
-    replaced = state.get(slot)
-    if replaced == types.MethodType(getattr(type(module), method), module):
-        replaced = None
-    kind = partial(Loop, adapter) if (adapter := _loops(module).get(method)) else Stage
-    state[slot] = kind(module, method, name, options, replaced)
-    return state[slot]
+    replaced = None if _is_plain(module, method, state.get(slot)) else state[slot]
+    state[slot] = stages_of(module)[method] = kind(module, method, name, options, replaced)
+
+
+def uninstall(target: Any) -> None:
+    for _, module in list(modules(target)):
+        for stage in stages_of(module).values():
+            # A wrapper put on later may still call the stage, which then only passes the call on.
+            stage.enabled, stage.router, stage.on_call, stage.shortcut = False, None, None, None
+        if stages_of(module):
+            release([*module.parameters(), *module.buffers()])
+            object.__setattr__(module, "__dict__", module.__dict__.copy())
+
+
+def _is_plain(module: nn.Module, method: str, attribute: Any) -> bool:
+    return attribute is None or attribute == types.MethodType(getattr(type(module), method), module)
+
+
+class _Follower:
+    """Notices a model that joins a pipeline, and a stage that is lost when an earlier hook puts back what it found."""
+
+    def __init__(self, target: Any, options: Options, loops: Loops) -> None:
+        self._target, self._options, self._loops = weakref.ref(target), options, loops
+        self._known = list(map(weakref.ref, roots(target).values()))
+
+    def __call__(self) -> None:
+        if (target := self._target()) is None:
+            return
+        models = list(roots(target).values())
+        if list(map(weakref.ref, models)) != self._known:
+            install(target, self._options, self._loops)
+        for module in models:
+            for method, stage in stages_of(module).items():
+                found = module.__dict__.get(method)
+                if found is not stage and WRAPPED_FORWARD not in module.__dict__ and _is_plain(module, method, found):
+                    stage.replaced, module.__dict__[method] = None, stage

@@ -1,64 +1,98 @@
 """Guess each input's role from how it has changed. A wrong guess costs time, never a result."""
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 
 from stepfold.base.calls import Call
+from stepfold.base.options import Options
+from stepfold.base.tensors import text_digest
 from stepfold.passes.dependence import Role
 from stepfold.runtime import readback
+from stepfold.runtime.run import Route
 
 # Guidance that alternates two prompts shows its pattern by the third call.
 CALLS_TO_LEARN = 3
 WINDOW = 16
+_MAX_REVISIONS = 4
+# New roles must save this share of a step to be worth another plan.
+_WORTH_REVISING = 0.02
 
 
-class History:
-    """The values of the latest calls' inputs."""
+class Roles:
+    """The roles of the inputs other than the sample, for calls whose tensors have the same ranks and types."""
 
-    def __init__(self, call: Call, wanted: bool) -> None:
-        self._wanted = wanted
-        self._names = [f"input_{i}" for i in range(len(call.tensors))] + [
-            f"argument_{i}" for i in range(len(call.numbers))
-        ]
+    def __init__(self, call: Call, options: Options, fixed: Mapping[str, Role] | None = None) -> None:
+        self.current, self._store = fixed, options.store
+        self.varying: set[tuple[int, int]] = set()  # the (tensor, dimension) pairs that have had another size
+        self._shapes = [tensor.shape for tensor in call.tensors]
         # A timestep is one number, or one for each item of the batch.
-        self._scalar = [t.ndim == 0 or t.numel() == len(t) for t in call.tensors] + [True] * len(call.numbers)
-        self._remote = [*map(readback.is_remote, call.tensors), *[False] * len(call.numbers)]
+        self._scalar = [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
+        self._remote = list(map(readback.is_remote, call.tensors))
+        self._suggests_loop = (any(self._scalar) or bool(call.numbers)) and not all(self._scalar)
+        self._open = fixed is None and "reuse" not in options.skip
         self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)
-        self.count = 0
-
-    @property
-    def suggests_loop(self) -> bool:
-        return any(self._scalar) and not all(self._scalar)
-
-    @property
-    def is_closed(self) -> bool:
-        """Reading a GPU's tensors makes the host wait, so their roles are settled by the first calls."""
-        return not self._wanted or (self.count > WINDOW and any(self._remote))
+        self._count = self._revisions = 0
+        self._proposed: Mapping[str, Role] | None = None
+        self._rejected: Mapping[str, Role] | None = None
 
     def add(self, call: Call) -> None:
-        if not self.is_closed:
-            self._rows.append([*call.digests, *call.numbers])
-        self.count += 1
+        if self._open:
+            self._rows.append(call.digests)
+            self._count += 1
+            # Reading a GPU's tensors makes the host wait, so their roles are settled by the first calls.
+            self._open = self._revisions < _MAX_REVISIONS and not (self._count > WINDOW and any(self._remote))
 
-    def roles(self) -> dict[str, Role] | None:
-        """Return the roles of the inputs other than the sample, or None if nothing has changed to tell them by."""
-        if not self._rows:
-            return None
+    def note_shapes(self, call: Call) -> None:
+        for i, (shape, tensor) in enumerate(zip(self._shapes, call.tensors, strict=True)):
+            differing = {d for d, size in enumerate(shape) if size != tensor.shape[d]}
+            picture = {len(shape) - 2, len(shape) - 1} if len(shape) >= 4 else set()
+            self.varying |= {(i, d) for d in differing | (picture if differing & picture else set())}
+
+    def decide(self, outline: str, waits: bool) -> bool:
+        """Choose roles for a first plan. Where a second would mean a second build, `waits` for a loop to show them."""
+        if self.current is None and (saved := self._store.get_json(text_digest("roles", outline))) is not None:
+            self.current = {name: Role(value) for name, value in saved.items()}
+        if self.current is None and not (waits and self._open and self._suggests_loop and self._count < CALLS_TO_LEARN):
+            self._adopt(self._observed() or {}, outline)
+        return self.current is not None
+
+    def review(self, route: Route) -> None:
+        """Now and then, see whether the latest calls show a better way to cut the graph."""
+        first = self._count == CALLS_TO_LEARN and not self.current
+        if not self._open or not (first or self._count % (WINDOW // 2) == 0):
+            return
+        previous, roles = self._proposed, self._observed()
+        self._proposed = roles
+        if roles is None or roles == self.current or not (first or roles == previous) or roles == self._rejected:
+            return
+        now, then = (plan.work_per_step(roles, route.sizes) for plan in (route.plan, route.plan.with_roles(roles)))
+        if then >= (1 if first and self._suggests_loop else 1 - _WORTH_REVISING) * now:
+            self._rejected = roles
+        else:
+            self._revisions += 1
+            self._adopt(roles, route.outline)
+
+    def _adopt(self, roles: Mapping[str, Role], outline: str) -> None:
+        self.current = roles
+        if roles:
+            self._store.put_json(text_digest("roles", outline), {name: role.value for name, role in roles.items()})
+
+    def _observed(self) -> dict[str, Role] | None:
+        """Return None if nothing has changed to tell them by."""
         columns = list(zip(*self._rows, strict=True))
-        rates = [_novelty(column) for column in columns]
-        fastest = max((rate for rate, scalar in zip(rates, self._scalar, strict=True) if not scalar), default=0)
+        rates = list(map(_novelty, columns))
+        fastest = max((rate for rate, scalar in zip(rates, self._scalar, strict=False) if not scalar), default=0)
         if not fastest:
             return None
         roles = {}
-        for name, column, rate, scalar in zip(self._names, columns, rates, self._scalar, strict=True):
-            if scalar:  # A schedule comes round again, so its changes count rather than its new values.
-                roles[name] = Role.TIMESTEP if _changes(column) > fastest / 2 else Role.CONDITIONING
-            elif rate <= fastest / 2:
-                roles[name] = Role.CONDITIONING
-        # A timestep on a GPU would have to be read at each step, which costs more than its part saves.
-        local = {name for name, remote in zip(self._names, self._remote, strict=True) if not remote}
-        return {name: role for name, role in roles.items() if role is not Role.TIMESTEP or name in local}
+        for i, (column, rate, scalar) in enumerate(zip(columns, rates, self._scalar, strict=True)):
+            # A schedule comes round again, so its changes count rather than its new values.
+            if (_changes(column) if scalar else rate) <= fastest / 2:
+                roles[f"input_{i}"] = Role.CONDITIONING
+            elif scalar and not self._remote[i]:  # To read one on a GPU at each step costs more than its part saves.
+                roles[f"input_{i}"] = Role.TIMESTEP
+        return roles
 
 
 def _changes(column: Sequence[Hashable]) -> int:

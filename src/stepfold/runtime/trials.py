@@ -8,16 +8,18 @@ import torch
 
 from stepfold import backends
 from stepfold.backends import cuda
-from stepfold.backends.base import Engine
 from stepfold.base import machine
 from stepfold.base.accuracy import check
+from stepfold.base.tensors import text_digest
 from stepfold.base.timing import peak_flops, race
+from stepfold.base.torch_private import without_autocast
+from stepfold.engines.load import Loaded
 from stepfold.engines.plan import Plan
 from stepfold.errors import UnavailableError, summarise
 from stepfold.graph import specialise
 from stepfold.graph.cost import flops
 from stepfold.passes.split import Part
-from stepfold.runtime.route import Route, Run
+from stepfold.runtime.run import Choice, Route, Run
 
 # Runtimes reach about this share of the processor's peak on whole models, doing all of the arithmetic.
 _ATTAINABLE = 0.85
@@ -31,19 +33,19 @@ _MARGIN = 0.92
 _WORTH_A_RIVAL = 2e-3
 
 
-def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
-    """Yield the trials that would pay if each part ran `foresight` times as long again as it has so far."""
+def worthwhile(route: Route, horizon: float) -> Iterator[tuple[int, str]]:
+    """Yield each part's place and backend for trials that would pay if it ran `horizon` times as long again."""
     plan = route.plan
     if plan.options.backend != "auto":
         return
     rival = plan.options.rival
-    for part, choice in plan.choices.items():
+    for place, (part, choice) in enumerate(zip(plan.parts, route.choices, strict=True)):
         unraced = rival != choice.backend and rival not in choice.trials
-        if rival and unraced and not (part.random or part.dynamic) and _WORTH_A_RIVAL < choice.fastest < math.inf:
-            yield part, rival
-        if part.random or choice.runs < 2 or choice.fastest == math.inf:
+        if rival and unraced and not part.dynamic and _WORTH_A_RIVAL < choice.fastest < math.inf:
+            yield place, rival
+        if choice.runs < 2 or choice.fastest == math.inf:
             continue
-        runs = foresight * choice.runs
+        runs = horizon * choice.runs
         hope = runs * _HOPED_GAIN * choice.fastest
         if hope < min(backends.BUILD_SECONDS.values())[0]:  # Nearly every call stops here.
             continue
@@ -56,33 +58,32 @@ def worthwhile(route: Route, foresight: float) -> Iterator[tuple[Part, str]]:
             cost = start + each * len(part.graph.nodes) + 5 * choice.fastest
             if hope < cost:
                 continue
-            if runs * (choice.fastest - _floor(part, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
-                yield part, name
+            if runs * (choice.fastest - _floor(part, choice, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
+                yield place, name
 
 
 def _has_triton_kernels(plan: Plan) -> bool:
-    return plan.device.type == "cuda" and "triton" not in plan.skip and cuda.supported(plan.device)
+    return plan.device.type == "cuda" and "triton" not in plan.options.skip and cuda.supported(plan.device)
 
 
-def _floor(part: Part, route: Route) -> float:
+def _floor(part: Part, choice: Choice, route: Route) -> float:
     """Return the least time that a runtime could take over a part."""
     if route.plan.device.type != "cpu":
         return 0.0
-    if part not in route.flops:
-        route.flops[part] = sum(map(flops, specialise(part.graph, route.sizes).nodes))
-    return route.flops[part] / (_ATTAINABLE * peak_flops(torch.get_num_threads()))
+    if choice.flops is None:
+        choice.flops = sum(map(flops, specialise(part.graph, route.sizes).nodes))
+    return choice.flops / (_ATTAINABLE * peak_flops(torch.get_num_threads()))
 
 
-def hold(run: Run, part: Part, name: str, load: Callable[[], Engine]) -> None:
+def hold(run: Run, place: int, name: str, load: Callable[[], Loaded]) -> None:
     """Race a backend against the part's current one on this call's inputs, and remember the outcome."""
-    plan = run.route.plan
-    choice, inputs = plan.choices[part], run.inputs(part)
-    current = partial(run.engines[plan.parts.index(part)], *inputs)
+    plan, choice, inputs = run.route.plan, run.route.choices[place], run.inputs(place)
+    part, current = plan.parts[place], partial(run.engines[place], *inputs)
     try:
         if machine.available(plan.device) < 3 * part.weight_bytes:
             raise UnavailableError("there is not enough memory to hold two engines")
-        with torch.no_grad(), torch._C._DisableAutocast():
-            challenger = partial(load(), *inputs)
+        with torch.no_grad(), without_autocast():
+            challenger = partial(load().engine, *inputs)
             check(challenger(), current(), plan.limit)
             held, challenged = race([current, challenger], inputs)
     except Exception as error:  # A runtime can fail in any way, and the current engine is still there.
@@ -91,4 +92,18 @@ def hold(run: Run, part: Part, name: str, load: Callable[[], Engine]) -> None:
         choice.trials |= {choice.backend: f"{held * 1e3:.2f} ms", name: f"{challenged * 1e3:.2f} ms"}
         if challenged < _MARGIN * held:
             choice.backend, choice.fastest = name, challenged
-    plan.remember(part)
+    plan.options.store.put_json(_key(plan, part), [choice.backend, choice.trials])
+
+
+def recall(plan: Plan, part: Part) -> Choice:
+    """Return the backend that was asked for, or that won a trial in any process."""
+    options = plan.options
+    if options.backend != "auto":
+        return Choice(options.backend)
+    return Choice(*options.store.get_json(_key(plan, part)) or [options.first_choice])
+
+
+def _key(plan: Plan, part: Part) -> str:
+    return text_digest(
+        "choice", part.key, machine.describe(plan.device), plan.options.memory, sorted(plan.options.skip)
+    )

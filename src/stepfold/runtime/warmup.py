@@ -21,31 +21,33 @@ _DRIFT = 10
 Stages = Callable[[], list[Stage]]
 
 
-def settle(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str | None]:
+def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str | None]:
     """Return the whole request's relative error and PSNR, and anything that the user should know about them."""
     note = None
     for seed in range(MAX_REQUESTS):
         before = _unfinished(stages())
         actual = _request(run, seed)
-        tuners = [stage.tuner for stage in stages() if stage.tuner]
+        routers = [stage.router for stage in stages() if stage.router]
         quiet = before == _unfinished(stages())
-        for tuner in tuners:
+        for router in routers:
             # The first requests are too slow to judge by, and a trial after the warm-up would stall a real one.
-            on_gpu = tuner.latest is not None and tuner.latest.plan.device.type != "cpu"
-            tuner.checker.foresight = quiet * EXPECTED_REQUESTS[on_gpu] / (seed + 1)
-        if quiet and not any(any(trials.worthwhile(t.latest, t.checker.foresight)) for t in tuners if t.latest):
+            on_gpu = router.latest is not None and router.latest.plan.device.type != "cpu"
+            router.checker.horizon = quiet * EXPECTED_REQUESTS[on_gpu] / (seed + 1)
+        if quiet and not any(
+            any(trials.worthwhile(item.latest, item.checker.horizon)) for item in routers if item.latest
+        ):
             break
     else:
         note = f"Stages were still changing after {MAX_REQUESTS} requests."
-    for tuner in tuners:
-        tuner.checker.foresight = 0.0
+    for router in routers:
+        router.checker.horizon = 0.0
 
     with _set(stages(), "enabled", False):
         expected = _request(run, seed)
-    limit = _DRIFT * max((tuner.latest.plan.limit for tuner in tuners if tuner.latest), default=0.0)
+    limit = _DRIFT * max((router.latest.plan.limit for router in routers if router.latest), default=0.0)
     if actual.shape != expected.shape or relative_error(actual, expected) > limit:
         # A step can be right where it was checked and wrong elsewhere. A stage that fails any step now falls back.
-        with _set(tuners, "audit", True):
+        with _set(routers, "audit", True):
             actual = _request(run, seed)
         if actual.shape != expected.shape:
             raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
@@ -56,7 +58,7 @@ def settle(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str
 
 def _unfinished(stages: list[Stage]) -> list[object]:
     """Return what changes while stages are being watched, built or given new roles."""
-    return [(stage.tally.builds, stage.tuner.preparations) for stage in stages if stage.tuner]
+    return [(stage.tally.builds, stage.router.preparations) for stage in stages if stage.router]
 
 
 def perform(run: Callable[[int], Any], seed: int) -> Any:

@@ -1,0 +1,107 @@
+"""What varies between recordings of the same operations, and so becomes an input of their graph.
+
+Nothing here is inferred. Every call is recorded or followed, so its own numbers and sizes are known, and a pattern only
+says which places have so far always agreed.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from stepfold.base.tensors import text_digest
+from stepfold.capture.recording import Exact, Layout, Step
+
+T = TypeVar("T")
+
+
+class Size(NamedTuple):
+    """Among a step's arguments and shapes: a dynamic size."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Each of a recording's scalars and sizes is a constant, or the name of an input."""
+
+    scalars: tuple[Exact | str, ...]
+    sizes: tuple[int | str, ...] = ()  # none, if they are all as recorded
+    state: tuple[int, ...] = ()  # the held tensors that change too often to be weights
+    restless: bool = False  # the same goes for the numbers
+    degrees: tuple[tuple[str, int], ...] = ()  # each size's power in the inputs' sides, if that can be told
+
+    def numbers(self, scalars: Sequence[float]) -> dict[str, float] | None:
+        """Return the inputs for a call's scalars, or None if they do not fit."""
+        found = bind(self.scalars, exact(scalars))
+        return found and {name: text.value for name, text in found.items()}
+
+    def divide(self, held: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """Return the weights and the state."""
+        weights = [item for i, item in enumerate(held) if i not in self.state] if self.state else held
+        return weights, [held[i] for i in self.state]
+
+    def with_sizes(self, earlier: Sequence[int], sizes: Sequence[int], inputs: Sequence[Tensor]) -> "Pattern":
+        wider = widen(self.sizes or earlier, sizes, "size")
+        sides = wider[: sum(size > 1 for tensor in inputs for size in tensor.shape)]  # The inputs are the first steps.
+        first, second = bind(wider, earlier) or {}, bind(wider, sizes) or {}
+        return replace(self, sizes=wider, degrees=_degrees([*first.keys() & set(sides)], first, second))
+
+
+def exact(scalars: Sequence[float]) -> tuple[Exact, ...]:
+    return tuple([Exact(repr(value)) for value in scalars])
+
+
+def bind(pattern: Sequence[Any], values: Sequence[Any]) -> dict[str, Any] | None:
+    found: dict[str, Any] = {}
+    fits = all((found.setdefault(a, b) if type(a) is str else a) == b for a, b in zip(pattern, values, strict=True))
+    return found if fits else None
+
+
+def widen(pattern: Sequence[Any], values: Sequence[Any], kind: str) -> tuple[Any, ...]:
+    """Return the narrowest pattern that fits the values, and all that the given one does."""
+    names: dict[Hashable, str] = {}
+    pairs = zip(pattern, values, strict=True)
+    return tuple([a if a == b else names.setdefault((a, b), f"{kind}_{len(names)}") for a, b in pairs])
+
+
+def outline(steps: Sequence[Step]) -> tuple[str, tuple[int, ...]]:
+    """Return what recordings that differ only in their sizes have in common, and the sizes."""
+    sizes: list[int] = []
+    return text_digest(_map_sizes(steps, sizes.append)), tuple(sizes)
+
+
+def with_sizes(steps: Sequence[Step], sizes: Sequence[int | str]) -> Sequence[Step]:
+    given = (Size(size) if isinstance(size, str) else size for size in sizes)
+    return _map_sizes(steps, lambda _: next(given)) if sizes else steps
+
+
+def _degrees(sides: Sequence[str], first: dict[str, int], second: dict[str, int]) -> tuple[tuple[str, int], ...]:
+    """Return each size's power in the sides, as two examples suggest: 1 for a length, 2 for an area."""
+    products = [group for count in (1, 2, 3) for group in itertools.combinations_with_replacement(sides, count)]
+    ratios = [
+        (len(group), *(math.prod(map(sizes.__getitem__, group)) for sizes in (first, second))) for group in products
+    ]
+    found = {name: next((n for n, a, b in ratios if first[name] * b == second[name] * a), 0) for name in first}
+    return tuple(found.items()) if all(found.values()) else ()
+
+
+def _map_sizes(steps: Sequence[Step], function: Callable[[int], Any]) -> list[Step]:
+    """Sizes of 0 and 1 broadcast and vanish in their own ways, so they are never dynamic. Nor are the weights'."""
+
+    def visit(value: Any) -> Any:
+        if type(value) is int:
+            return function(value) if value > 1 else value
+        if type(value) is Layout:
+            return Layout(visit(value.shape), (), value.dtype, value.device)
+        return tuple([visit(item) for item in value]) if type(value) is tuple else value
+
+    return [
+        step
+        if step.op in ("held", "literal")
+        else step._replace(args=step.args if type(step.op) is str else visit(step.args), outputs=visit(step.outputs))
+        for step in steps
+    ]

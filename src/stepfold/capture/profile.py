@@ -1,0 +1,137 @@
+"""Which Python functions a call ran, and whether it called anything whose answer or effect guards cannot vouch for."""
+
+import collections
+import contextvars
+import functools
+import operator
+import queue
+import re
+import sys
+import threading
+import types
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stepfold.base import torch_private
+
+# Types written in C that show all of their state to the garbage collector, or have none that can change.
+TRANSPARENT = frozenset(
+    {
+        *(object, type, int, float, complex, str, bytes, range, slice, tuple, list, dict, set, frozenset, super),
+        *(collections.deque, collections.OrderedDict, collections.defaultdict, functools.partial, property),
+        *(staticmethod, classmethod, operator.itemgetter, operator.attrgetter, re.Pattern, re.Match, torch.Size),
+        *(types.SimpleNamespace, types.MethodType, types.MappingProxyType, types.CellType, types.MethodWrapperType),
+        *(type({}.keys()), type({}.values()), type({}.items()), bool, torch.device, torch.dtype),
+    }
+)
+# Guards either follow objects of these types, or refuse any that is older than the call.
+_FOLLOWED = (Tensor, np.ndarray, np.generic, contextvars.ContextVar, types.GeneratorType, type(threading.RLock()))
+_PURE_MODULES = (
+    "builtins math cmath _operator itertools _functools _collections _abc _bisect _heapq _weakref numpy".split()
+)
+_IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
+_INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern)
+# What a `with` block sets and puts back. `switches` has their values.
+_SCOPED = re.compile("autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch")
+_GETTER = re.compile(r"_?(\w+_)?(get|is|has|are|len)(_|[A-Z])")
+_TORCH_OPERATIONS = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+_THREADING = (type(threading.Lock()), queue.SimpleQueue)
+
+_PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
+# The recorder's own machinery. ComfyUI's and Dynamo's wrappers are part of the call.
+_OWN = (*(str(_PACKAGE / name) for name in ("base", "capture", "runtime", "policies")), str(_TORCH / "overrides.py"))
+_OWN += (str(_TORCH / "_ops.py"), str(_TORCH / "utils" / "_pytree.py"), str(_TORCH / "utils" / "_device.py"))
+# Its fast path zeroes the padding, and is not taken if it sees a mode.
+_SHY = nn.TransformerEncoder.forward.__code__
+
+
+class _Recorder(Protocol):
+    busy: bool
+
+    def give_up(self, reason: str) -> None: ...
+
+    def leave(self, reason: str) -> None: ...
+
+
+class Profile:
+    def __init__(self, recorder: _Recorder) -> None:
+        self.code: dict[int, types.CodeType] = {}
+        self.getters: set[Any] = set()  # of torch's global settings
+        self.opaque = ""  # why only running the Python again can tell what the call does
+        self.whole = True  # nothing took the hook away
+        own: dict[int, bool] = {}
+        judged: set[Any] = set()
+
+        def hook(frame: types.FrameType, event: str, function: Any) -> None:
+            if recorder.busy or event == "return":
+                return
+            code = frame.f_code
+            if (is_own := own.get(id(code))) is None:
+                self._keep.append(code)
+                is_own = own[id(code)] = code.co_filename.startswith(_OWN)
+                if not is_own:
+                    self.code[id(code)] = code
+                if code.co_name == "compile_wrapper":
+                    recorder.leave("torch.compile has been applied to a part of it")
+            if code is _SHY and event == "call" and _nests(**frame.f_locals):
+                recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
+            if (
+                event == "c_call"
+                and not is_own
+                and (key := (type(function.__self__), function.__qualname__)) not in judged
+            ):
+                judged.update([] if isinstance(function.__self__, types.ModuleType) else [key])
+                self._judge(function, recorder)
+
+        self._keep: list[types.CodeType] = []
+        self.hook = hook
+
+    def _judge(self, function: Any, recorder: _Recorder) -> None:
+        owner, name, module = function.__self__, function.__name__, function.__module__ or ""
+        if isinstance(owner, _THREADING) or (module == "_thread" and name.startswith("start")):
+            recorder.give_up("it works with another thread")
+        elif is_pure(function):
+            return
+        elif module.startswith("torch") and _GETTER.match(name):
+            self.getters.add(function)
+        elif not module.startswith("torch") and re.search("pybind11|PyCapsule", type(owner).__name__):
+            recorder.give_up(f"it calls {module}.{name}, a compiled extension that torch knows nothing about")
+        else:
+            self.opaque = f"it calls {function.__qualname__}"
+
+
+def native(kind: type) -> type:
+    """Return the base that gives a class its layout in C."""
+    if kind in TRANSPARENT:
+        return kind
+    heap, immutable = 1 << 9, 1 << 8
+    return next(
+        base
+        for base in kind.__mro__
+        if base.__flags__ & (heap | immutable) != heap or isinstance(vars(base).get("__new__"), types.BuiltinMethodType)
+    )
+
+
+def is_pure(function: Any) -> bool:
+    """Tell whether a function written in C reads and changes nothing but its arguments."""
+    owner, module = function.__self__, function.__module__ or ""
+    if module.startswith("torch"):
+        operation = function.__qualname__.startswith("_VariableFunctions") or module in _TORCH_OPERATIONS
+        return operation or bool(_SCOPED.search(f"{module}.{function.__name__}"))
+    if owner is None or isinstance(owner, types.ModuleType):
+        listed = module.partition(".")[0] in _PURE_MODULES and "random" not in module
+        return (listed and function.__name__ not in _IMPURE) or function in _INTROSPECTION
+    kind = owner if isinstance(owner, type) else type(owner)
+    return issubclass(kind, (*_FOLLOWED, BaseException)) or native(kind) in TRANSPARENT or _is_scope(kind)
+
+
+def _nests(self: Any, src_key_padding_mask: Any, **_: Any) -> bool:
+    return src_key_padding_mask is not None and getattr(self, "use_nested_tensor", False)
+
+
+def _is_scope(kind: type) -> bool:
+    return kind.__module__.startswith("torch._C") and hasattr(kind, "__enter__")

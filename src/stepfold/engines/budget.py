@@ -1,0 +1,48 @@
+"""How much memory a plan's engines and kept results may take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from stepfold.base import machine
+from stepfold.passes.split import Part
+
+
+@dataclass(frozen=True)
+class Budget:
+    device: torch.device
+    memory: str  # the option
+    room: int  # half of what is free
+    in_loop: bool
+
+    def for_rewrites(self, weight_bytes: int) -> int:
+        return min(self.room, int(machine.SHARES[self.memory] * weight_bytes) + self._floor)
+
+    def for_results(self, weight_bytes: int) -> int:
+        return min(self.room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
+
+    def for_part(self, part: Part, parts: Sequence[Part]) -> int:
+        wanted = max(self._share(part.weight_bytes), self._floor // (1 if part is parts[-1] else 4))
+        room = self.room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in parts)
+        return min(max(wanted, int(1.05 * part.narrow_bytes)), room)
+
+    def for_stage(self, parts: Sequence[Part], copies: bool) -> int:
+        """`copies` says that the backend keeps its own copy of the weights."""
+        budgets = sum(self.for_part(part, parts) for part in parts)
+        return max(budgets, sum(part.weight_bytes for part in parts)) if copies else budgets
+
+    def allows_copy(self, part: Part, parts: Sequence[Part], nbytes: int) -> bool:
+        plain = self.memory != "low" and nbytes <= 1.05 * part.weight_bytes and 1.1 * nbytes <= self.room
+        return plain or nbytes <= self.for_part(part, parts)
+
+    @property
+    def _floor(self) -> int:
+        return machine.FLOORS[self.memory if self.device.type == "cpu" else "low"]
+
+    def _share(self, weight_bytes: int) -> int:
+        wanted = machine.SHARES[self.memory] * weight_bytes
+        if self.device.type == "cpu":
+            return int(wanted)
+        usual = machine.GPU_SHARE * weight_bytes
+        return int(min(wanted, max(usual, min(2 * usual, machine.GPU_LOOP_BYTES) if self.in_loop else 0)))

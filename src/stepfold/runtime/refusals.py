@@ -1,0 +1,50 @@
+"""Why the original code runs. Each reason lapses with its cause."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from stepfold.base.lru import LRU
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str | None = None  # None while the stage is being watched
+    fault: bool = False  # it earns a warning, or an error under `strict`
+    delegate: bool = False  # submodules may use engines of their own
+    is_loop: bool = False  # it is no stage, but calls some
+
+
+@dataclass
+class _Entry:
+    refusal: Refusal
+    lasts: Callable[[Hashable], bool] | None
+    pause: float
+    wait: float
+
+
+class Refusals:
+    """Where nothing can vouch that a cause is still there, the stage tries again after a growing number of calls."""
+
+    def __init__(self) -> None:
+        self._entries = LRU[Hashable, _Entry](256)
+
+    def add(
+        self, key: Hashable, refusal: Refusal, lasts: Callable[[Hashable], bool] | None = None, longest: float = 4
+    ) -> Refusal:
+        """`lasts` tells whether the cause is certainly there for a call. `longest` limits the pause between tries."""
+        earlier = self._entries.get(key)
+        pause = longest if longest > 64 else min(2 * earlier.pause if earlier else 1, longest)
+        self._entries.put(key, _Entry(refusal, lasts, pause, pause))
+        return refusal
+
+    def find(self, key: Hashable, call: Hashable = None) -> Refusal | None:
+        if (entry := self._entries.get(key)) is None:
+            return None
+        if entry.lasts and entry.lasts(call):
+            entry.wait = 0
+            return entry.refusal
+        entry.lasts, entry.wait = None, entry.wait - 1
+        return entry.refusal if entry.wait >= 0 else None
+
+    def discard(self, key: Hashable) -> None:
+        self._entries.discard(key)

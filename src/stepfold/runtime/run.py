@@ -1,0 +1,210 @@
+"""A route is engines that have passed the check. A run is one call on its way through them."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+
+import torch
+from torch import Tensor
+
+from stepfold.backends.base import Engine
+from stepfold.base.calls import Call
+from stepfold.base.lru import LRU
+from stepfold.base.tensors import aliases, digest, storage_bytes
+from stepfold.base.torch_private import without_autocast
+from stepfold.capture.pattern import Pattern
+from stepfold.capture.recording import Recording, Values
+from stepfold.engines.fold import Weight
+from stepfold.engines.load import Loaded
+from stepfold.engines.plan import Plan
+from stepfold.runtime import readback
+from stepfold.weights.dense import Weights
+
+# On a GPU, looking for equal inputs makes the host wait. A stage stops after this many calls with none.
+PATIENCE = 32
+
+
+@dataclass
+class Choice:
+    """The backend that `auto` wants for a part, and what is known about the others."""
+
+    backend: str
+    trials: dict[str, str] = field(default_factory=dict)
+    runs: int = 0
+    fastest: float = math.inf  # seconds for one run; the mean would count cold starts and a busy machine
+    flops: int | None = None  # counted when a trial is considered
+
+    def count(self, seconds: float) -> None:
+        self.runs += 1
+        self.fastest = min(self.fastest, seconds)
+
+
+class Kept:
+    """Each part's results, by the value of its inputs."""
+
+    def __init__(self) -> None:
+        # Guidance needs two prompts, and a schedule can have a thousand timesteps.
+        sizes = {"conditioning": 4, "timestep": 1024, "step": 4}
+        self.parts = {name: LRU[Hashable, Sequence[Tensor]](size) for name, size in sizes.items()}
+        self.misses = 0  # of whole results, in a row
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """Only `check` makes one, and hands it on only if it has matched the original."""
+
+    recording: Recording
+    outline: str  # the recording, whatever its sizes
+    pattern: Pattern
+    plan: Plan
+    sizes: Mapping[str, int]
+    weights: Weights
+    merged: Mapping[str, float]  # the values of the numbers that the plan reads as weights
+    engines: tuple[Loaded, ...]
+    choices: tuple[Choice, ...]
+    kept: Kept
+    work: Sequence[int]
+    finite: bool  # infinities and NaNs from it are suspect
+    eager_seconds: float
+
+    def start(self, call: Call, values: Values, draws: Sequence[Callable[[], Tensor]] = ()) -> "Run | None":
+        """Draw the noise and return a run, unless the call has other numbers or holds other tensors."""
+        numbers, (weights, state) = self.pattern.numbers(values.scalars), self.pattern.divide(values.held)
+        if numbers is None or not all(map(is_, weights, self.weights.tensors)):
+            return None
+        if any(numbers[name] != value for name, value in self.merged.items()):
+            return None
+        values = values._replace(noise=[draw() for draw in draws]) if draws else values
+        engines = [item.engine for item in self.engines]
+        return Run(self, engines, self.kept.parts, call, values, [*state, *values.noise], numbers)
+
+
+@dataclass
+class Run:
+    """It needs no lock, whatever happens to the stage meanwhile."""
+
+    route: Route
+    engines: list[Engine]
+    kept: Mapping[str, LRU[Hashable, Sequence[Tensor]]]
+    call: Call
+    values: Values
+    extras: Sequence[Tensor]  # inputs that are not arguments: state and noise
+    numbers: Mapping[str, float]
+    skipped_work: int = 0
+    reused: bool = False
+    checked: bool = False  # the check has run it
+
+    def __post_init__(self) -> None:
+        self._values: dict[str, Tensor] = {}
+        self._keys: dict[str, Hashable] = {}
+        self._remote: list[str] = []  # inputs whose values the host does not know yet
+        self._outputs: Sequence[Tensor] | None = None
+        self._tensors = [*self.call.tensors, *self.extras]
+        for name in self.route.plan.reads:
+            kind, _, index = name.partition("_")
+            if kind == "size":
+                self._values[name] = torch.empty(self.route.sizes[name], dtype=torch.int32, device="cpu")
+                self._keys[name] = self.route.sizes[name]
+            elif kind == "number":
+                self._values[name], self._keys[name] = number_tensor(self.numbers[name]), repr(self.numbers[name])
+            else:
+                self._values[name] = tensor = self._tensors[i := int(index)]
+                if readback.is_remote(tensor):
+                    self._remote.append(name)
+                else:
+                    self._keys[name] = self.call.digest(i) if i < len(self.call.tensors) else digest(tensor)
+
+    def outputs(self, *, recall: bool = True) -> Sequence[Tensor]:
+        """Run the parts whose inputs have new values. Unless `recall`, the step runs whatever its inputs."""
+        if self._outputs is None or not recall:
+            with torch.set_grad_enabled(False), without_autocast():  # The graph has its casts written out.
+                self._outputs = self._compute(recall)
+        return self._outputs
+
+    def start_early(self) -> None:
+        """Queue the step on a GPU, if no other part has to run, so that the host's work on guards costs no time.
+
+        Many schedulers read the timestep on the host, and the GPU idles from then until the next step is queued.
+        """
+        plan = self.route.plan
+        # Any other part would run early too, and its results would be kept.
+        guessed = all(any(name in self._remote for name in part.reads) for part in plan.parts[:-1])
+        if guessed and getattr(self.engines[-1], "provider", "") == "CUDA graph" and not plan.indexes:
+            with torch.set_grad_enabled(False), without_autocast():
+                self._outputs = self._run_on_guesses()
+
+    def inputs(self, place: int) -> list[Tensor]:
+        return [self._values[name] for name in self.route.plan.parts[place].reads]
+
+    def _compute(self, recall: bool) -> Sequence[Tensor]:
+        plan, kept = self.route.plan, self.route.kept
+        if "reuse" in plan.options.skip or (self._remote and (plan.roles or kept.misses >= PATIENCE)):
+            return self._run_on_guesses() or self._run_parts()
+        whole = self._key(-1, plan.reads)
+        if recall and (values := self.kept["step"].get(whole)) is not None:
+            self.skipped_work, self.reused, kept.misses = sum(self.route.work), True, 0
+            return values
+        kept.misses += 1
+        self._keep("step", whole, values := self._run_parts())
+        return values
+
+    def _run_parts(self, guessed: Mapping[int, Sequence[Tensor] | None] | None = None) -> Sequence[Tensor]:
+        self.skipped_work = 0
+        for i, part in enumerate(self.route.plan.parts[:-1]):
+            key = None if guessed and i in guessed else self._key(i, part.reads)
+            values = guessed[i] if guessed and key is None else self.kept[part.name].get(key)
+            if values is None:
+                self._keep(part.name, key, values := self._run(i))
+            else:
+                self.skipped_work += self.route.work[i]
+            self._values.update(zip(part.gives, values, strict=True))
+        return self._run(-1)
+
+    def _run_on_guesses(self) -> Sequence[Tensor] | None:
+        """Queue the step as if conditioning on a GPU were unchanged, then confirm that. See `readback`."""
+        parts, exact = self.route.plan.parts, self._keys
+        waiting = [i for i, part in enumerate(parts[:-1]) if any(name in self._remote for name in part.reads)]
+        names = [name for i in waiting for name in parts[i].reads if name in self._remote]
+        guesses = {name: readback.guess(self._values[name]) for name in names}
+        # A guess is only ever used to find kept values, never to file new ones.
+        keys = {i: (self.route.engines[i].token, *map((exact | guesses).get, parts[i].reads)) for i in waiting}
+        kept = {i: self.kept[parts[i].name].get(key) for i, key in keys.items()}
+        if not waiting or None in kept.values():
+            return None
+        copies = {name: readback.Readback(self._values[name]) for name in guesses}
+        values = self._run_parts(kept)
+        exact |= {name: copy.digest() for name, copy in copies.items()}
+        return values if all(exact[name] == value for name, value in guesses.items()) else None
+
+    def _key(self, place: int, names: Sequence[str]) -> Hashable:
+        for name in self._remote:
+            if name in names and name not in self._keys:
+                self._keys[name] = readback.read_now(self._values[name])
+        # Routes can share their step and differ in an earlier part, so a whole result is filed under all the engines.
+        tokens = [item.token for item in (self.route.engines if place < 0 else [self.route.engines[place]])]
+        return *tokens, *map(self._keys.__getitem__, names)
+
+    def _keep(self, part: str, key: Hashable, values: Sequence[Tensor]) -> None:
+        # The caller may edit its inputs, and with them any result that is a view of one.
+        kept = [value.clone() if aliases(value, self._tensors) else value for value in values]
+        if (size := storage_bytes(kept)) <= (limit := self.route.plan.kept_bytes):
+            self.kept[part].put(key, kept, size, limit)
+
+    def _run(self, place: int) -> Sequence[Tensor]:
+        start = time.perf_counter()
+        values = self.engines[place](*self.inputs(place))
+        self.route.choices[place].count(math.inf if self._remote else time.perf_counter() - start)
+        return values
+
+
+def number_tensor(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def name_weights(pattern: Pattern, weights: Weights, merged: Mapping[str, float]) -> dict[str, Weight]:
+    """Name the tensors and the merged numbers as a rewritten graph does."""
+    places, _ = pattern.divide(range(len(weights.tensors) + len(pattern.state)))
+    named = {f"weight_{i}": Weight(*pair) for i, *pair in zip(places, weights.tensors, weights.digests, strict=True)}
+    return named | {f"weight_{name}": Weight(number_tensor(value), value) for name, value in merged.items()}
