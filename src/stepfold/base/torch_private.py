@@ -96,6 +96,7 @@ dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._len_torch_fun
 below_autograd = _C._AutoDispatchBelowAutograd
 without_autocast = _C._DisableAutocast
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+_VIEWS = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -123,7 +124,7 @@ def is_composite(op: Operation) -> bool:
 def run_composite(mode: Any, op: Operation, args: Any, kwargs: Any) -> Any:
     """From inside a dispatch mode, run a composite operation so that the mode sees its parts, under autocast if on."""
     cast = _has_kernel(op, "AutocastCPU", "AutocastCUDA")
-    with without_autocast() if cast else _C._RestorePythonTLSSnapshot():
+    with without_autocast() if cast else _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(_VIEWS):
         push_dispatch_mode(mode)
         try:
             return op._op_dk(_COMPOSITE, *args, **kwargs)

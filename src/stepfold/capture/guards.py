@@ -5,6 +5,7 @@ come across each of those functions, and each tensor that they used. If it does 
 is hidden in C, the guards are `opaque`: they cannot stand in for running the Python.
 """
 
+import contextlib
 import contextvars
 import dis
 import gc
@@ -56,7 +57,9 @@ class Guards:
         self.code, self.getters, self.opaque = dict(profile.code), set(profile.getters), ""
         self.seen: dict[int, Any] = {}
         self._names = {name for code in self.code.values() for name in _read(code)[0]}
-        self._unreached, self._pending, self._modules = dict(self.code), [*roots, Tensor], list[Any]()
+        # torch itself uses contextlib to call a mode.
+        self._unreached = {key: code for key, code in self.code.items() if code.co_filename != contextlib.__file__}
+        self._pending, self._modules = [*roots, Tensor], list[Any]()
         self._sized: list[Any] = []  # containers, by their length
         self._views: list[Iterable[Any]] = []  # and by their members
         self._objects: list[Any] = []  # by what they refer to: class, attributes, slots, code, contents
@@ -192,7 +195,7 @@ class Guards:
                 self.opaque = f"it holds {value.__qualname__}"
         elif base is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
             self._probes.append(lambda: (value.shape, value.dtype, value.tobytes()))
-        elif not _is_stateless(base) and not (self._names | _USES).isdisjoint(_members(base)):
+        elif not (_is_stateless(base) or base.__module__ == "_thread") and not (self._names | _USES).isdisjoint(_members(base)):
             self.opaque = f"it holds a {type(value).__qualname__}, whose state cannot be watched"
         else:
             self._pending.append(type(value))
@@ -225,9 +228,7 @@ class Guards:
                 value = self._look_up(function.__builtins__, name) if value is _ABSENT else value
                 while attributes and isinstance(value, types.ModuleType) and attributes[0] in vars(value):
                     value = self._look_up(vars(value), attributes.pop(0))
-                # If it was called, the profile has judged it.
-                if type(value) is not types.BuiltinFunctionType or not isinstance(value.__self__, types.ModuleType):
-                    self._pending.append(value)
+                self._global(value, scope)
             for name in imports:
                 name = importlib.util.resolve_name(name, scope.get("__package__"))
                 self._pending += sys.modules.get(name), sys.modules.get(name.partition(".")[0])
@@ -236,14 +237,19 @@ class Guards:
         """Follow a module that the code passes around. In a library's, only the names that the code has."""
         scope = vars(module)
         whole = isinstance(module, types.ModuleType) and not _is_library(scope)
-        for name in [name for name in scope if name in self._names or name == "__getattr__" or whole]:
-            value, new = scope[name], (id(scope), name) not in self._lookups
-            if new and value is not sys.modules and (name == "__getattr__" or not name.startswith("__")):
-                self._look_up(scope, name)
-                foreign = isinstance(value, types.ModuleType) and _is_library(vars(value))
-                inside = foreign and value.__name__.startswith(str(scope.get("__name__")))
-                if type(value) is not types.BuiltinFunctionType and (inside or not foreign):
-                    self._pending.append(value)
+        for name in [name for name in scope if name == "__getattr__" or (name[:2] != "__" and (whole or name in self._names))]:
+            value = self._look_up(scope, name)
+            foreign = isinstance(value, types.ModuleType) and _is_library(vars(value))
+            if not foreign or value.__name__.startswith(str(scope.get("__name__"))):
+                self._global(value, scope)
+
+    def _global(self, value: Any, scope: dict[str, Any]) -> None:
+        # The profile judges a C function if it is called. Libraries look in sys.modules for classes, not for settings.
+        plain = type(value) is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType)
+        if type(value) is str:
+            self._names.add(value)
+        elif not (type(value) in _ATOMS or id(value) in self.seen or plain or (value is sys.modules and _is_library(scope))):
+            self._pending.append(value)
 
     def _look_up(self, scope: dict[str, Any], name: str) -> Any:
         self._lookups[id(scope), name] = scope

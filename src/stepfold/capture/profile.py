@@ -4,7 +4,6 @@ import collections
 import contextvars
 import functools
 import operator
-import queue
 import re
 import sys
 import threading
@@ -28,23 +27,28 @@ TRANSPARENT = frozenset(
         *(type({}.keys()), type({}.values()), type({}.items()), bool, torch.device, torch.dtype),
     }
 )
+_LOCKS = threading.Lock(), threading.RLock()
 # Guards either follow objects of these types, or refuse any that is older than the call.
-_FOLLOWED = (Tensor, np.ndarray, np.generic, contextvars.ContextVar, types.GeneratorType, type(threading.RLock()))
+_FOLLOWED = (Tensor, np.ndarray, np.generic, contextvars.ContextVar, types.GeneratorType, *map(type, _LOCKS))
 _PURE_MODULES = (
     "builtins math cmath _operator itertools _functools _collections _abc _bisect _heapq _weakref numpy".split()
 )
 _IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
-_INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern)
+_INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit)
 # What a `with` block sets and puts back. `switches` has their values.
 _SCOPED = re.compile("autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch")
 _GETTER = re.compile(r"_?(\w+_)?(get|is|has|are|len)(_|[A-Z])")
 _TORCH_OPERATIONS = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
-_THREADING = (type(threading.Lock()), queue.SimpleQueue)
+# Another thread could read a dry run's empty tensors, and what it computes is not recorded.
+_HANDOVERS = ("Thread.start", "Condition.notify", "Condition.wait", "SimpleQueue.put", "SimpleQueue.put_nowait")
 
 _PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 # The recorder's own machinery. ComfyUI's and Dynamo's wrappers are part of the call.
-_OWN = (*(str(_PACKAGE / name) for name in ("base", "capture", "runtime", "policies")), str(_TORCH / "overrides.py"))
-_OWN += (str(_TORCH / "_ops.py"), str(_TORCH / "utils" / "_pytree.py"), str(_TORCH / "utils" / "_device.py"))
+_OWN = (
+    *(str(_PACKAGE / name) for name in ("base", "capture", "runtime", "policies")),
+    *(str(_TORCH / name) for name in ("overrides.py", "_ops.py", "_library", "utils/_pytree.py", "utils/_device.py")),
+    "<frozen importlib",
+)
 # Its fast path zeroes the padding, and is not taken if it sees a mode.
 _SHY = nn.TransformerEncoder.forward.__code__
 
@@ -72,9 +76,11 @@ class Profile:
             code = frame.f_code
             if (is_own := own.get(id(code))) is None:
                 self._keep.append(code)
-                is_own = own[id(code)] = code.co_filename.startswith(_OWN)
+                is_own = own[id(code)] = code.co_filename.startswith(_OWN) or code.co_name == "is_dynamo_compiling"
                 if not is_own:
                     self.code[id(code)] = code
+                if code.co_qualname in _HANDOVERS:
+                    recorder.give_up("it works with another thread")
                 if code.co_name == "compile_wrapper":
                     recorder.leave("torch.compile has been applied to a part of it")
             if code is _SHY and event == "call" and _nests(**frame.f_locals):
@@ -92,8 +98,10 @@ class Profile:
 
     def _judge(self, function: Any, recorder: _Recorder) -> None:
         owner, name, module = function.__self__, function.__name__, function.__module__ or ""
-        if isinstance(owner, _THREADING) or (module == "_thread" and name.startswith("start")):
+        if function.__qualname__ in _HANDOVERS or (module == "_thread" and name.startswith("start")):
             recorder.give_up("it works with another thread")
+        elif name.startswith("_pop_torch_dispatch"):
+            recorder.give_up("it switches torch's modes off")
         elif is_pure(function):
             return
         elif module.startswith("torch") and _GETTER.match(name):

@@ -30,7 +30,7 @@ from stepfold.graph import aten
 GRADIENTS = "gradients are on; call it under torch.no_grad() to use an engine"
 MAX_STEPS = 200_000
 _ESCAPES = frozenset(
-    """numpy __array__ data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__ __repr__ __format__
+    """numpy __array__ data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__ __repr__
     __reduce_ex__ __deepcopy__ requires_grad_ backward apply_ map_ share_memory_ __set__""".split()
 )
 _READS = frozenset("item tolist __bool__ __float__ __int__ __index__ __complex__".split())
@@ -159,7 +159,7 @@ class Recorder(TorchFunctionMode):
                 self.profile.opaque = f"it reads a tensor's {func.__self__.__name__}"
         elif name in _READS:
             return self._guarded(self._read, func, args, {})
-        elif name in _ESCAPES:
+        elif name in _ESCAPES or (name == "__format__" and args[0].ndim):
             self.give_up(f"it reaches a tensor through {name}, which a graph cannot follow")
         elif name in _LIST_READERS:
             lists = [item for item in (*args, *(kwargs or {}).values()) if isinstance(item, (list, tuple))]

@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -36,7 +35,7 @@ _LOOP_CALLS, _LOOP_SHARE = 3, 0.05
 
 class _Context(threading.local):
     # Set while a stage's original code runs whole. It counts the calls of the stages inside, which stand aside.
-    inner: "Counter[Stage] | None" = None
+    inner: "dict[Stage, int] | None" = None
     # Set while a stage that has reported its fallback lets the stages inside try for themselves.
     after_fault = False
 
@@ -49,7 +48,7 @@ def standing_aside() -> Iterator[None]:
     """Have every stage that this thread calls run its original code."""
     previous = context.inner
     try:
-        context.inner = Counter()
+        context.inner = {}
         yield
     finally:
         context.inner = previous
@@ -109,7 +108,7 @@ class Stage(Wrapper):
                 return self.replaced(*args, **kwargs)
             return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
         if context.inner is not None:
-            context.inner[self] += 1
+            context.inner[self] = context.inner.get(self, 0) + 1
             return self.original(*args, **kwargs)
         if context.after_fault and self._parameter_count() < _MIN_DELEGATE_PARAMETERS:
             return self.original(*args, **kwargs)
@@ -151,7 +150,7 @@ class Stage(Wrapper):
 
     def _record(self, router: Router, attempt: Attempt) -> Any:
         """Run the Python. Its value is the call's, with an engine's numbers in it if there is one."""
-        recorder, inner = Recorder(attempt.call, [route.recording for route in attempt.routes]), Counter[Stage]()
+        recorder, inner = Recorder(attempt.call, [route.recording for route in attempt.routes]), dict[Stage, int]()
         try:
             try:
                 context.inner = inner
@@ -191,7 +190,7 @@ class Stage(Wrapper):
         self._count_refusal(refusal)
         after_fault = context.after_fault
         try:
-            context.inner, context.after_fault = None if refusal.delegate else Counter(), after_fault or refusal.fault
+            context.inner, context.after_fault = None if refusal.delegate else {}, after_fault or refusal.fault
             return self.original(*args, **kwargs)
         finally:
             context.inner, context.after_fault = None, after_fault
@@ -226,6 +225,6 @@ class Stage(Wrapper):
             self._parameters = sum(parameter.numel() for parameter in self.module.parameters())
         return self._parameters
 
-    def _repeats(self, inner: "Counter[Stage]") -> bool:
+    def _repeats(self, inner: "dict[Stage, int]") -> bool:
         least = _LOOP_SHARE * self._parameter_count()
         return any(count >= _LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
