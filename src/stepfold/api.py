@@ -112,12 +112,8 @@ def warmup(
 
 def report(target: Any) -> Report:
     """Say what has run so far, for every stage that was called."""
-    rows = [replace(stage.report(), name=name) for name, stage in install.stages(target) if not stage.is_loop]
-    for name, module in install.modules(target):  # files from `load`
-        served = [
-            item for item in vars(module).values() if getattr(getattr(item, "tally", None), "backend", "") == "file"
-        ]
-        rows += [replace(item.tally, name=install.title(name, module, item.method)) for item in served]
+    stages = install.stages(target, permanent=True)
+    rows = [replace(stage.report(), name=name) for name, stage in stages if not stage.is_loop]
     in_place = planning.current([stage for _, stage in install.stages(target)])
     return Report([row for row in rows if row.engine_calls or row.eager_calls or row.reason], lossy=in_place)
 
@@ -177,8 +173,8 @@ def load(
         place = None if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"there is no device {device!r}; use cpu, cuda or cuda:1") from error
-    runtime = Runtime.parse(cache_dir, providers, True, workspace_gb, arena_gb, plugins)
-    loader = Loader(place, backend, runtime, dict(names or {}), dict(defaults or {}), _as_set(ignore), check)
+    options = Options("auto", Runtime.parse(cache_dir, providers, True, workspace_gb, arena_gb, plugins))
+    loader = Loader(place, backend, options, dict(names or {}), dict(defaults or {}), _as_set(ignore), check)
     source = Path(path).expanduser().absolute()
     return loader.folder(source, like) if source.is_dir() else loader.file(source, like, method)
 

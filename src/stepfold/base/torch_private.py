@@ -148,3 +148,9 @@ def default_devices() -> list[torch.device] | None:
         return None
     modes = [_C._get_function_stack_at(i) for i in range(function_modes())]
     return [mode.device for mode in modes] if all(type(mode) is DeviceContext for mode in modes) else None
+
+
+# Files and Dynamo
+
+HigherOrderOperation = torch._ops.HigherOrderOperator
+function_mode_at: Callable[[int], Any] = _C._get_function_stack_at

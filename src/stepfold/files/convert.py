@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from stepfold.backends.tracing import tracing
 from stepfold.base.tensors import address, memory
+from stepfold.base.torch_private import HigherOrderOperation, Operation, any_autocast, schema
 from stepfold.errors import StageError
 from stepfold.graph import Spec, add_placeholder, aten, literal, placeholders, prune, substitute, symbolic
 from stepfold.graph.expr import Expr, from_sympy, names
@@ -73,7 +74,12 @@ def _copy(graph: Graph, node: Node, twins: dict[Node, Any], constant: Tensor | N
     if node.op != "call_function" or any(name in str(node.target) for name in _BY_STRIDES):
         raise StageError(f"it uses {node.target}, which a graph of plain tensor operations cannot hold")
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), twins.__getitem__)
-    return graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+    return graph.call_function(node.target, _frozen(args), {key: _frozen(item) for key, item in kwargs.items()})  # type: ignore[arg-type]
+
+
+def _frozen(value: Any) -> Any:
+    """The passes expect tuples, as in a recording's graph."""
+    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
 
 
 def _constants(program: ExportedProgram, weights: Sequence[Tensor]) -> dict[str, Any]:
@@ -101,9 +107,9 @@ def _make_functional(program: ExportedProgram) -> ExportedProgram:
             substitute(node, node.args[0])
         elif node.target is aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)
-    if torch._C._is_any_autocast_enabled() or any(
-        isinstance(node.target, torch._ops.HigherOrderOperator)
-        or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable)
+    if any_autocast() or any(
+        isinstance(node.target, HigherOrderOperation)
+        or (isinstance(node.target, Operation) and schema(node.target).is_mutable)
         for node in program.graph.nodes
     ):
         program.graph_module.recompile()

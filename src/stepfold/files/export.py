@@ -1,10 +1,10 @@
 """Write each called stage as one ordinary file, with its weights."""
 
+import contextlib
 import inspect
 import math
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,15 @@ from stepfold.backends.trt.bindings import library
 from stepfold.backends.trt.builder import build_plan
 from stepfold.base.accuracy import check, limit_for
 from stepfold.base.calls import Call, Result, copy_call
-from stepfold.base.libraries import execution_device
+from stepfold.base.libraries import execution_device, is_managed
 from stepfold.base.progress import announce
-from stepfold.capture import Capture, capture, number_names, observe
-from stepfold.engines.fold import Folded
+from stepfold.engines.fold import Folded, Weight
 from stepfold.errors import StageError, StepfoldError, UsageError, summarise
 from stepfold.files import manifest
+from stepfold.files.exportable import Example, run_example
 from stepfold.files.module import open_runner
 from stepfold.files.naming import argument_leaves, result_names
+from stepfold.files.trace import Trace, trace
 from stepfold.graph import (
     Spec,
     add_placeholder,
@@ -48,8 +49,7 @@ from stepfold.passes.portable import rewrite
 from stepfold.runtime import install
 from stepfold.runtime.run import number_tensor
 from stepfold.runtime.stage import Stage, standing_aside
-from stepfold.runtime.tracker import weights_for
-from stepfold.watch import Snapshot
+from stepfold.weights.dense import Weights
 
 SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}
 
@@ -59,7 +59,7 @@ def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> l
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
     if format == "tensorrt":
         library()
-    called = {name: stage for name, stage in install.stages(target) if stage.tuner and not stage.is_loop}
+    called = {name: stage for name, stage in install.stages(target) if stage.router and not stage.is_loop}
     if not called:
         raise UsageError("no stage has been called; accelerate the model and run one request before exporting it")
     paths = {module: path for path, module in install.modules(target)}
@@ -83,8 +83,9 @@ def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> l
 
 
 def _export(stage: Stage, module_path: str, path: Path, dynamic: bool) -> manifest.Entry:
+    assert stage.router
     try:
-        with stage.lock, standing_aside(), torch.no_grad():
+        with stage.router.lock, standing_aside(), torch.no_grad():
             return _write_stage(stage, module_path, path, dynamic)
     except OSError:
         raise
@@ -93,31 +94,32 @@ def _export(stage: Stage, module_path: str, path: Path, dynamic: bool) -> manife
 
 
 def _write_stage(stage: Stage, module_path: str, path: Path, dynamic: bool) -> manifest.Entry:
-    assert stage.tuner
-    tracker, runtime, device = stage.tuner.tracker, stage.options.runtime, execution_device(stage.module)
-    if tracker.current().walk.obstacle or stage.tuner.example is None:
-        raise StageError(tracker.current().walk.obstacle or stage.tally.reason or "it has not been called")
-    call, family = copy_call(stage.tuner.example[0]), stage.tuner.example[1]
-    seen = observe(stage.original, call, lambda: tracker.current().walk.tensors)
-    if seen.effect or seen.result is None:
-        raise StageError(seen.effect)
-    state = tracker.current()
-    found, sizes = _capture(stage.original, state, call, None if dynamic else family.varying_dimensions(call))
+    runtime, device = stage.options.runtime, execution_device(stage.module)
+    if is_managed(stage.module):
+        raise StageError("an offloading or caching hook has to run between its layers")
+    if not (stage.router and stage.router.example):
+        raise StageError(stage.tally.reason or "it has not been called")
+    call, roles = stage.router.example
     leaves = dict(argument_leaves(call, inspect.signature(stage.original)))
-    kinds = {"tensor": "input", "number": "argument"}
+    for name, leaf in leaves.items():
+        if leaf[0] == "object":
+            raise StageError(f"`{name}` is a {type(call.objects[leaf[1]]).__name__}, which a file cannot take")
+    example = run_example(stage.original, call)
+    found = _trace_free(example, call) if dynamic else trace(example, call, set(roles.varying))
+    kinds = {"tensor": "input", "number": "number"}
     titles = {f"{kinds[leaf[0]]}_{leaf[1]}": name for name, leaf in leaves.items() if leaf[0] in kinds}
-    expected = dict(zip(result_names(seen.result), seen.result.tensors, strict=True))
+    expected = dict(zip(result_names(example.result), example.result.tensors, strict=True))
 
-    numbers, rewrites = number_names(call.numbers, state.dials), Rewrites()
-    graph = _with_distinct_results(found.graph(), seen.result)
+    numbers = {f"number_{i}": value for i, value in enumerate(call.numbers)}
+    graph, sizes, rewrites = _with_distinct_results(found.graph, example.result), found.sizes, Rewrites()
     limit = limit_for({spec(node).dtype for node in graph.nodes if is_tensor(node)})
-    settled = rewrite(graph, titles, rewrites)
+    rewrite(graph, False, rewrites)
     _read_sizes_from_inputs(graph, found, call)
     if path.suffix == ".plan":
         lower_for_gpu(graph, rewrites)
     else:
         lower_for_onnx(graph, device, rewrites)
-    folded = Folded(graph, weights_for(settled, state, numbers), math.inf)
+    folded = Folded(graph, _weights(graph, example), math.inf)
     model = onnx.load_from_string(to_onnx(folded.graph, sizes, titles, list(expected)))
     if path.suffix == ".plan":
         ranges = shape_ranges(folded.graph, Profile.around(sizes, found.size_guards))
@@ -148,30 +150,23 @@ def _write_stage(stage: Stage, module_path: str, path: Path, dynamic: bool) -> m
     )
 
 
-def _capture(
-    original: Callable[..., Any], state: Snapshot, call: Call, varying: list[tuple[int, int]] | None
-) -> tuple[Capture, dict[str, int]]:
-    """Capture a call, and return it with an example of each dynamic size. None leaves every size free."""
-    attempts = [call]
-    batched = [tensor.ndim > 0 and len(tensor) == 1 for tensor in call.tensors]
-    if varying is None and any(batched):  # Export fixes any size that is 1 in its example.
-        attempts.insert(
-            0, copy_call(call, [torch.cat([t, t]) if b else t for t, b in zip(call.tensors, batched, strict=True)])
-        )
-    for attempt in attempts:
-        free = [(i, d) for i, tensor in enumerate(attempt.tensors) for d in range(tensor.ndim)]
-        try:
-            found = capture(original, state, attempt, free if varying is None else varying)
-        except StepfoldError:
-            if attempt is call:
-                raise
-            continue
-        pairs = zip(found.shapes, call.tensors, strict=True)
-        if all(
-            isinstance(a, str) or a == b for shape, tensor in pairs for a, b in zip(shape, tensor.shape, strict=True)
-        ):
-            break
-    return found, found.bind(attempt.tensors) or {}
+def _trace_free(example: Example, call: Call) -> Trace:
+    """Leave every size free that can be."""
+    free = {(i, d) for i, tensor in enumerate(call.tensors) for d in range(tensor.ndim)}
+    single = [tensor.ndim > 0 and len(tensor) == 1 for tensor in call.tensors]
+    if any(single):  # Export fixes any size that is 1 in its example.
+        doubled = [torch.cat([x, x]) if one else x for x, one in zip(call.tensors, single, strict=True)]
+        # A model may take only one item. The manifest then shows a fixed batch.
+        with contextlib.suppress(StepfoldError):
+            if (found := trace(example, copy_call(call, doubled), free)).fits(call.tensors):
+                return found
+    return trace(example, call, free)
+
+
+def _weights(graph: Graph, example: Example) -> dict[str, Weight]:
+    names = [str(node.target) for node in placeholders(graph) if source(node) == "weight"]
+    read = Weights([example.weights[int(name.removeprefix("weight_"))] for name in names])
+    return dict(zip(names, map(Weight, read.tensors, read.digests), strict=True))
 
 
 def _only_excludes_one(guard: Any) -> bool:
@@ -186,7 +181,7 @@ def _with_distinct_results(graph: Graph, result: Result) -> Graph:
     return extract(list(distinct.values()), {}, effects=filter(has_effect, graph.nodes))
 
 
-def _read_sizes_from_inputs(graph: Graph, found: Capture, call: Call) -> None:
+def _read_sizes_from_inputs(graph: Graph, found: Trace, call: Call) -> None:
     """A file's users give it tensors only, so each dynamic size is read from one that has it."""
     known = {str(node.target): node for node in placeholders(graph)}
     for carrier in [node for node in known.values() if source(node) == "size"]:

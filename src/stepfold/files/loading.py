@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from stepfold.base.libraries import execution_device
-from stepfold.base.options import Runtime
+from stepfold.base.options import Options
 from stepfold.errors import UsageError
 from stepfold.files import manifest
 from stepfold.files.module import PLAN_SUFFIXES, FileModule, open_runner
@@ -21,7 +21,7 @@ from stepfold.files.standin import stand_in
 class Loader:
     device: torch.device | None
     backend: str
-    runtime: Runtime
+    options: Options
     renamed: Mapping[str, str]
     defaults: Mapping[str, Any]
     ignored: frozenset[str]
@@ -43,9 +43,9 @@ class Loader:
             device = torch.device("cuda")
         if device.type == "cuda" and device.index is None and torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
-        runner = open_runner(path, device, self.backend, self.runtime)
+        runner = open_runner(path, device, self.backend, self.options.runtime)
         module = FileModule(runner, path, device, entry, self.renamed, self.defaults, self.ignored)
-        return module if like is None else stand_in(like, method, module, self.compare)
+        return module if like is None else stand_in(like, method, module, self.compare, self.options)
 
     def folder(self, path: Path, target: Any) -> Any:
         entries = manifest.read(path)

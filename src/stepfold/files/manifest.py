@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from stepfold import __version__
@@ -44,8 +44,14 @@ def read(folder: Path) -> dict[str, Entry]:
         content = json.loads(path.read_bytes())
         if content["format"] != FORMAT:
             raise UsageError(f"{path} has format {content['format']}, and this stepfold reads {FORMAT}; upgrade it")
-        return {
+        entries = {
             name: Entry(**item | {"guards": decode(item["guards"], [])}) for name, item in content["stages"].items()
         }
+        for entry in entries.values():
+            # The name is judged, not where it leads: in a download cache, every file is a link out of its folder.
+            # Windows's rules are the stricter, with both separators and drives.
+            if entry.file in ("", "..") or PureWindowsPath(entry.file).name != entry.file:
+                raise UsageError(f"{path} names {entry.file!r}, which is not a file in its folder; export again")
+        return entries
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({summarise(error)}); export again, or remove it") from error

@@ -11,7 +11,10 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from stepfold import backends
 from stepfold.backends.ports import Runner, Shortcut
+from stepfold.base.lru import LRU
 from stepfold.base.options import Runtime
+from stepfold.base.torch_private import function_mode_at, function_modes
+from stepfold.capture.recorder import Recorder
 from stepfold.errors import StepfoldError, UsageError, summarise
 from stepfold.files.fitting import check_shapes, fit
 from stepfold.files.manifest import Entry
@@ -74,7 +77,7 @@ class FileModule(nn.Module):
         self.inputs, self.outputs, self.provider = runner.inputs, runner.outputs, runner.provider
         self._runner, self._ports = runner, {port.name: port for port in runner.inputs}
         self._defaults = {renamed.get(name, name): value for name, value in defaults.items()}
-        self._ready: set[Any] = set()  # calls that the runner can take just as they are
+        self._ready = LRU[Any, bool](_MAX_SHAPES)  # calls that the runner can take just as they are
         self._recent: deque[Any] = deque([None] * 3, maxlen=3)
         self._repeat: tuple[tuple[str, ...], Shortcut] | None = None  # for the latest call to come twice running
         for name in {*renamed.values(), *self._defaults} - self._ports.keys():
@@ -90,6 +93,12 @@ class FileModule(nn.Module):
     def refusal(self, problem: str) -> UsageError:
         return UsageError(f"{self.path.name}: {problem}. Its inputs are {'; '.join(map(str, self.inputs)) or 'none'}")
 
+    def stop_recording(self) -> None:
+        """A stage that is calling this may be in a dry run, whose tensors have no values until it gives up."""
+        for mode in [function_mode_at(i) for i in reversed(range(function_modes()))]:
+            if isinstance(mode, Recorder):
+                mode.leave(f"a part of it runs from a file, {self.path.name}")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Go round `nn.Module`'s own call where it would do nothing: on cold caches it takes tens of microseconds."""
         state = self.__dict__
@@ -97,18 +106,19 @@ class FileModule(nn.Module):
             (repeat := state["_repeat"])
             and repeat[0] == tuple(kwargs)
             and not (state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state)
-            and not (_global_forward_hooks or _global_forward_pre_hooks)
+            and not (_global_forward_hooks or _global_forward_pre_hooks or function_modes())
             and (outputs := repeat[1]((*args, *kwargs.values())))
         ):
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
         return super().__call__(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.stop_recording()
         given = self._by_name(args, kwargs) if args or self.renamed or self.ignored else kwargs
         key = _describe(given)
         outputs = self._run(given, key)
         (recent := self._recent).append((key, tuple(kwargs), torch.is_inference_mode_enabled()))
-        if recent[0] != recent[1] == recent[2] and key in self._ready and len(given) == len(args) + len(kwargs):
+        if recent[0] != recent[1] == recent[2] and self._ready.get(key) and len(given) == len(args) + len(kwargs):
             shortcut = self._runner.shortcut(given, outputs) if hasattr(self._runner, "shortcut") else None
             self._repeat = (tuple(kwargs), shortcut) if shortcut else None
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -130,7 +140,7 @@ class FileModule(nn.Module):
 
     def _run(self, given: Mapping[str, Any], key: Any) -> list[Tensor]:
         try:
-            if key in self._ready:
+            if self._ready.get(key):
                 return self._runner(given)
             feeds = self._fit(given)
             batch, most = self._batch(feeds)
@@ -141,9 +151,10 @@ class FileModule(nn.Module):
             raise
         except Exception as error:  # The runtimes' exceptions share no base class.
             raise self.refusal(f"it failed on these inputs ({summarise(error)})") from error
-        if key and not (self.entry and self.entry.numbers) and len(self._ready) < _MAX_SHAPES:
+        if key and not (self.entry and self.entry.numbers):
             fitted = tuple((name, x.shape, x.dtype, x.device, False) for name, x in feeds.items())
-            self._ready |= {key} if set(fitted) == set(key) else set()
+            if set(fitted) == set(key):
+                self._ready.put(key, True)
         return outputs
 
     def _fit(self, given: Mapping[str, Any]) -> dict[str, Tensor]:

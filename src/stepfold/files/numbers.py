@@ -1,4 +1,4 @@
-"""Follow Python numbers through a trace, so that a new value needs no new capture.
+"""Follow Python numbers through a trace, so that a file can take them as inputs.
 
 A `Number` stands in for an int or a float. Arithmetic on it builds an expression, a comparison leaves a guard, and
 arithmetic with a tensor becomes part of the graph. Any other use has to ask for the value, which pins it. It is not a

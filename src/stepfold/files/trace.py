@@ -1,32 +1,45 @@
-"""Trace a copy of the stage with torch.export. The user's own module is never touched."""
+"""Trace a copy of a stage with torch.export, to get one graph for a range of sizes and numbers."""
 
-import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from stepfold.backends.tracing import export_function
 from stepfold.base.calls import Call, Result, constants, rebuild_arguments
-from stepfold.capture.convert import convert
-from stepfold.capture.numbers import Number, Numbers
-from stepfold.capture.record import Capture, number_names
-from stepfold.capture.repeats import expand
 from stepfold.errors import StageError, summarise
+from stepfold.files.convert import Shapes, convert
+from stepfold.files.exportable import Example
+from stepfold.files.numbers import Number, Numbers
 from stepfold.graph.expr import Expr
-from stepfold.graph.serial import to_json
-from stepfold.watch import Snapshot
 
 
-def capture(original: Callable[..., Any], state: Snapshot, call: Call, dynamic: Collection[tuple[int, int]]) -> Capture:
-    """Capture a call, leaving its numbers and the `dynamic` (tensor, dimension) pairs free where the code allows."""
-    has_numbers = bool(call.numbers or state.dials)
-    attempts = dict.fromkeys([(tuple(dynamic), has_numbers), ((), has_numbers), ((), False)])
+@dataclass(frozen=True)
+class Trace:
+    """A graph, with the conditions under which it stands for the stage."""
+
+    graph: Graph
+    shapes: Shapes  # of the call's tensors; a free size has a name
+    sizes: dict[str, int]  # an example of each free size
+    size_guards: tuple[Expr, ...]
+    number_guards: tuple[Expr, ...]
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        """Tell whether the tensors have the sizes that are not free."""
+        pairs = zip(self.shapes, tensors, strict=True)
+        return all(isinstance(a, str) or a == b for shape, x in pairs for a, b in zip(shape, x.shape, strict=True))
+
+
+def trace(example: Example, call: Call, free: Collection[tuple[int, int]]) -> Trace:
+    """Trace a call, leaving its numbers and the `free` (tensor, dimension) pairs open where the code allows."""
+    attempts = dict.fromkeys([(tuple(free), bool(call.numbers)), ((), bool(call.numbers)), ((), False)])
     for dimensions, follow_numbers in attempts:
         try:
-            return _trace(original, state, call, dimensions, follow_numbers)
-        except Exception as error:  # Tracing runs arbitrary code on stand-ins.
+            return _trace(example, call, dimensions, follow_numbers)
+        except Exception as error:  # Tracing runs arbitrary code on stand-ins. The manifest shows what stayed free.
             failure = error
     if isinstance(failure, StageError):
         raise failure
@@ -35,53 +48,42 @@ def capture(original: Callable[..., Any], state: Snapshot, call: Call, dynamic: 
     raise StageError(f"torch.export cannot capture it ({summarise(failure)})") from failure
 
 
-def _trace(
-    original: Callable[..., Any], state: Snapshot, call: Call, dynamic: Collection[tuple[int, int]], follow: bool
-) -> Capture:
-    walk = state.walk
-    values = number_names(call.numbers, state.dials)
+def _trace(example: Example, call: Call, free: Collection[tuple[int, int]], follow_numbers: bool) -> Trace:
+    values = {f"number_{i}": value for i, value in enumerate(call.numbers)}
     inputs = {f"input_{i}": _example(tensor) for i, tensor in enumerate(call.tensors)}
-    weights = {f"weight_{i}": _weight_example(tensor) for i, tensor in enumerate(walk.tensors)}
+    weights = {f"weight_{i}": _weight_example(tensor) for i, tensor in enumerate(example.weights)}
     examples = inputs | weights | {name: torch.tensor(float(v), dtype=torch.float64) for name, v in values.items()}
     guards: list[Expr] = []
 
     def run(*flat: Tensor) -> tuple[Tensor, ...]:
         traced = dict(zip(examples, flat, strict=True))
-        trace = Numbers(traced)
-        numbers = {name: Number(value, name, trace) for name, value in values.items()}
-        stand_ins = numbers if follow else {name: number.pin() for name, number in numbers.items()}
-        twins: dict[int, Any] = {id(item): item for item in walk.shared}
-        twins |= {id(hook): None for hook in walk.library_hooks}
-        twins |= {id(tensor): traced[name] for tensor, name in zip(walk.tensors, weights, strict=True)}
-        function = copy.deepcopy(getattr(original, "traceable", original), twins)  # see `loop`
-        for i, dial in enumerate(walk.dials):
-            twin = twins.get(id(dial.owner), dial.owner)
-            if twin is dial.owner or isinstance(twin, tuple) or walk.reachable_from_outside:
-                numbers[f"attribute_{i}"].pin()
-            else:
-                (twin if isinstance(twin, (dict, list)) else vars(twin))[dial.key] = stand_ins[f"attribute_{i}"]
-        arguments = [stand_ins[f"argument_{i}"] for i in range(len(call.numbers))]
-        twin_call = Call(*rebuild_arguments(call, [traced[name] for name in inputs], arguments))
-        with trace:
-            result = Result(function(*twin_call.args, **twin_call.kwargs), twin_call)
+        mode = Numbers(traced)
+        numbers = [Number(value, name, mode) for name, value in values.items()]
+        arguments = numbers if follow_numbers else [number.pin() for number in numbers]
+        method = example.copier.copy({id(x): traced[name] for x, name in zip(example.weights, weights, strict=True)})
+        twin = Call(*rebuild_arguments(call, [traced[name] for name in inputs], arguments))
+        with mode:
+            result = Result(method(*twin.args, **twin.kwargs), twin)
         for skeleton in (result.skeleton, *(edit for _, edit in result.edits)):
             for value in constants(skeleton):
                 if type(value) is Number:
                     value.pin()
                 elif isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) and not value.node.has_hint():
                     raise StageError("it returns a Python number that it reads from a tensor")
-        guards[:] = trace.guards
+        guards[:] = mode.guards
         return tuple(result.tensors)
 
-    dimensions = [[d for t, d in dynamic if t == i] for i in range(len(examples))]
+    dimensions = [[d for d in range(x.ndim) if (i, d) in free] for i, x in enumerate(call.tensors)]
+    dimensions += [[]] * (len(examples) - len(inputs))
     try:
         program = export_function(run, list(examples.values()), dimensions)
-        graph, shapes, size_guards = convert(program, list(examples), walk.tensors)
+        graph, shapes, size_guards = convert(program, list(examples), example.weights)
     finally:  # Export's garbage lingers, and must not keep a weight's memory from being freed.
-        for example in weights.values():
-            example.set_()  # type: ignore[call-overload]
-    expand(graph)
-    return Capture(to_json(graph), shapes[: len(inputs)], size_guards, tuple(guards))
+        for tensor in weights.values():
+            tensor.set_()  # type: ignore[call-overload]
+    shapes = shapes[: len(inputs)]
+    pairs = (pair for shape, x in zip(shapes, call.tensors, strict=True) for pair in zip(shape, x.shape, strict=True))
+    return Trace(graph, shapes, {a: b for a, b in pairs if isinstance(a, str)}, size_guards, tuple(guards))
 
 
 def _example(tensor: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Attributes(dict[str, Any]):
     def copy(self) -> dict[str, Any]:
         state = {name: value for name, value in self.items() if not isinstance(value, _DeepCopier)}
         for name, stage in self.items():
-            if isinstance(stage, Stage) and stage.module.__dict__ is self:
+            if isinstance(stage, Stage) and stage.module.__dict__ is self and not stage.permanent:
                 state[name] = stage.original if name == WRAPPED_FORWARD else stage.replaced
                 state.pop(name) if state[name] is None else None
         return state
@@ -65,7 +65,10 @@ class _DeepCopier(Wrapper):
         else:
             twin = copy._reconstruct(module, memo, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
         for stage in stages_of(module).values():
-            mount(twin, type(stage), stage.method, stage.tally.name, stage.options)
+            if stage.permanent:
+                _attributes(twin).stages[stage.method] = copy.deepcopy(stage, memo)
+            else:
+                mount(twin, type(stage), stage.method, stage.tally.name, stage.options)
         return twin
 
 
@@ -107,10 +110,12 @@ def stages_of(module: nn.Module) -> dict[str, Stage]:
     return getattr(module.__dict__, "stages", {})
 
 
-def stages(target: Any) -> Iterator[tuple[str, Stage]]:
+def stages(target: Any, permanent: bool = False) -> Iterator[tuple[str, Stage]]:
+    """Yield the stages that `accelerate` has put on, and the `permanent` ones too if asked."""
     for name, module in modules(target):
         for method, stage in stages_of(module).items():
-            yield title(name, module, method), stage
+            if permanent or not stage.permanent:
+                yield title(name, module, method), stage
 
 
 def install(target: Any, options: Options, loops: Loops) -> None:
@@ -126,12 +131,16 @@ def install(target: Any, options: Options, loops: Loops) -> None:
             stage.on_call = follower
 
 
-def mount(module: nn.Module, kind: type[Stage], method: str, name: str, options: Options) -> None:
-    if not isinstance(module.__dict__, Attributes):
+def _attributes(module: nn.Module) -> Attributes:
+    if not isinstance(attributes := module.__dict__, Attributes):
         attributes = Attributes(vars(module), __deepcopy__=_DeepCopier(module))
         attributes.stages = {}
         object.__setattr__(module, "__dict__", attributes)
-    state = module.__dict__
+    return attributes
+
+
+def mount(module: nn.Module, kind: Callable[..., Stage], method: str, name: str, options: Options) -> None:
+    state = _attributes(module)
     # An offloading hook must stay outside, to move the weights before the engine needs them.
     slot = WRAPPED_FORWARD if method == "forward" and "_hf_hook" in state and WRAPPED_FORWARD in state else method
     replaced = None if _is_plain(module, method, state.get(slot)) else state[slot]
@@ -143,9 +152,11 @@ def uninstall(target: Any) -> None:
         for stage in stages_of(module).values():
             # A wrapper put on later may still call the stage, which then only passes the call on.
             stage.enabled, stage.router, stage.on_call, stage.shortcut = False, None, None, None
-        if stages_of(module):
+        if mounted := stages_of(module):
             release([*module.parameters(), *module.buffers()])
             object.__setattr__(module, "__dict__", module.__dict__.copy())
+            if kept := {method: stage for method, stage in mounted.items() if stage.permanent}:
+                _attributes(module).stages = kept
 
 
 def _is_plain(module: nn.Module, method: str, attribute: Any) -> bool:

@@ -17,6 +17,7 @@ from stepfold.base import machine
 from stepfold.base.accuracy import all_finite
 from stepfold.base.calls import Call
 from stepfold.base.lane import is_capturing
+from stepfold.base.libraries import fetch_weights, without_fetching
 from stepfold.base.options import Options
 from stepfold.capture.guards import Wrapper
 from stepfold.capture.recorder import Recorder
@@ -72,6 +73,8 @@ class Stage(Wrapper):
         *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "tally", "router", "shortcut"),
         *("_warned", "_parameters", "_work", "_skipped_work", "__weakref__"),
     )
+    # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
+    permanent = False
 
     def __init__(self, module: nn.Module, method: str, name: str, options: Options, replaced: Any = None) -> None:
         self.module, self.method, self.options, self.replaced = module, method, options, replaced
@@ -135,6 +138,8 @@ class Stage(Wrapper):
             call = Call(args, kwargs)
         except StageError as error:
             return self._run_original(Refusal(str(error), fault=True, delegate=True), args, kwargs)
+        if self.method != "forward":
+            fetch_weights(self.module, self.original)
         # A shortcut may not want the exact step to run.
         verdict = Refusal("a CUDA graph is being captured") if is_capturing() else router.route(call, not self.shortcut)
         if isinstance(verdict, Refusal):
@@ -157,7 +162,8 @@ class Stage(Wrapper):
                 value = self._run_recorded(recorder)
             finally:
                 context.inner = None
-            verdict = router.conclude(attempt, recorder, value, [self.module, self.original], self._repeats(inner))
+            roots = [self.module, without_fetching(self.original)]
+            verdict = router.conclude(attempt, recorder, value, roots, self._repeats(inner))
             if isinstance(verdict, Refusal):
                 self._count_refusal(verdict)
             elif (outputs := self._run_engines(router, verdict)) is not None:
@@ -167,7 +173,7 @@ class Stage(Wrapper):
             recorder.catch_up()
 
     def _run_recorded(self, recorder: Recorder) -> Any:
-        return recorder.run(self.original)
+        return recorder.run(without_fetching(self.original))
 
     def _run_engines(self, router: Router, run: Run) -> Sequence[Tensor] | None:
         """Return None if the original's arithmetic has to answer after all."""

@@ -1,0 +1,87 @@
+"""Run a copy of a stage for real, and refuse it if it does anything that a file would not."""
+
+import contextlib
+import gc
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepfold.base.calls import Call, Result, copy_call
+from stepfold.capture.recorder import Recorder
+from stepfold.errors import StageError
+from stepfold.files.state import Copier, State
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call that only computes."""
+
+    copier: Copier  # of the stage
+    weights: list[Tensor]  # all that it may read, apart from its arguments
+    result: Result
+
+
+class _Stop(BaseException):
+    """Passes through the model's own `except Exception`."""
+
+
+class _Strict(Recorder):
+    def give_up(self, reason: str) -> None:
+        """Stop before the operation is carried out, since it could be an edit to one of the user's tensors."""
+        self.fault = self.fault or reason
+        raise _Stop
+
+
+def run_example(original: Callable[..., Any], call: Call) -> Example:
+    """Raise a StageError unless a file can stand for the call."""
+    method = Copier(original).copy()
+    roots = [method, *call.objects]
+    with _undoing_draws(call):
+        # The first run may fill caches. It shows which code runs, and so which state the second must leave alone.
+        first, _ = _record(method, call)
+        before = State(roots, first.profile)
+        contents = before.contents()
+        second, result = _record(method, call)
+        if len(second.outputs) > len(result.tensors):
+            raise StageError("it keeps tensors for later, outside its result")
+        if reason := second.profile.opaque or before.opaque:
+            raise StageError(f"{reason}, and a file can hold only arithmetic on tensors")
+        if not before.hold() and State(roots, first.profile).contents() != contents:
+            raise StageError("it changes its own state, or a global, at every call")
+    copier = Copier(method)
+    weights = {id(tensor): tensor for tensor in (*copier.tensors, *first.values.held, *second.values.held)}
+    return Example(copier, list(weights.values()), result)
+
+
+def _record(method: Callable[..., Any], call: Call) -> tuple[Recorder, Result]:
+    recorder = _Strict(call := copy_call(call))
+    with contextlib.suppress(_Stop):  # The recorder has the reason.
+        result = Result(recorder.run(method), call)
+        gc.collect()  # A tensor in a cycle of garbage would count as kept.
+        recorder.finish(result.tensors)
+    if recorder.fault:
+        raise StageError(recorder.fault)
+    if recorder.draws:
+        raise StageError("it draws random numbers, and a file cannot use torch's random stream")
+    return recorder, result
+
+
+@contextlib.contextmanager
+def _undoing_draws(call: Call) -> Iterator[None]:
+    """A stage that draws is refused. Otherwise the streams are left alone, since other threads may be using them."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    generators = [(item, item.get_state()) for item in (torch.default_generator, *gpus, *call.generators)]
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    except BaseException:
+        for generator, state in generators:
+            generator.set_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise
