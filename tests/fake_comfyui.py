@@ -172,9 +172,9 @@ class ModelPatcher:
         self.callbacks.get(kind, {}).pop(key, None)
 
 
-def sample(patcher, x, prompt, steps, control_net=None):
+def sample(patcher, x, prompt, steps, control_net=None, names=None):
     patcher.load()
-    model, sigmas, names = patcher.model, torch.linspace(1, 0.1, steps, device=x.device), [uuid.uuid4()]
+    model, sigmas, names = patcher.model, torch.linspace(1, 0.1, steps, device=x.device), names or [uuid.uuid4()]
     model.current_patcher = patcher
     for callback in patcher.callbacks.get("on_pre_run", {}).values():
         callback(patcher)

@@ -57,8 +57,8 @@ class Scene:
     def lora(self, model, name):
         return self.add("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=1.0)
 
-    def picture(self, model, vae=None, prompts=None):
-        samples = self.flow.sample(model, prompts or self.prompts, self.latent, self.seed, STEPS)
+    def picture(self, model, vae=None, prompts=None, steps=STEPS):
+        samples = self.flow.sample(model, prompts or self.prompts, self.latent, self.seed, steps)
         image = self.add("VAEDecode", samples=samples, vae=vae or self.vae)
         self.saved = [
             self.add("SaveLatent", samples=samples, filename_prefix="latent")[0],
@@ -116,6 +116,18 @@ def test_model_and_vae(server):
         assert rows["vae_decode"]["engine_calls"] and not rows["vae_decode"]["eager_calls"]
 
 
+@pytest.mark.parametrize("family", ["sd15", "anima"])
+def test_a_new_request_costs_one_dry_run_and_no_check(server, family):
+    rows = []
+    for steps in (12, 12, 5, 7):
+        scene = Scene(server, family)
+        fast = scene.fast()
+        rows.append(scene.run(scene.picture(fast, steps=steps), model=fast)[2]["diffusion_model"])
+        assert rows[-1]["engine_calls"] == steps and rows[-1]["passes"]["attention"] and not rows[-1]["retreats"]
+    for before, row in itertools.pairwise(rows[1:]):
+        assert (row["dry_calls"], row["checks"], row["dry_reason"]) == (before["dry_calls"] + 1, before["checks"], None)
+
+
 @pytest.mark.parametrize("before", [True, False])
 def test_loras(server, before):
     latents, seed = [], next(seeds)
@@ -153,25 +165,26 @@ DEEP_SHRINK |= {"downscale_after_skip": True, "downscale_method": "bicubic", "up
 
 
 @pytest.mark.parametrize(
-    ("node", "inputs", "row"),
+    ("node", "inputs"),
     [
-        ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}, "diffusion_model"),
-        ("FreeU_V2", {"b1": 1.3, "b2": 1.5, "s1": 0.9, "s2": 0.2}, "diffusion_model"),
-        ("PerturbedAttentionGuidance", {"scale": 3.0}, "diffusion_model"),
-        ("UNetSelfAttentionMultiply", {"q": 1.0, "k": 1.0, "v": 2.0, "out": 2.0}, "diffusion_model"),
-        ("RescaleCFG", {"multiplier": 0.7}, "diffusion_model"),
-        ("EasyCache", EASY_CACHE, "diffusion_model"),
-        ("SelfAttentionGuidance", {"scale": 2.0, "blur_sigma": 2.0}, "diffusion_model layers"),
-        ("PatchModelAddDownscale", DEEP_SHRINK, "diffusion_model layers"),
+        ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}),
+        ("FreeU_V2", {"b1": 1.3, "b2": 1.5, "s1": 0.9, "s2": 0.2}),
+        ("PerturbedAttentionGuidance", {"scale": 3.0}),
+        ("UNetSelfAttentionMultiply", {"q": 1.0, "k": 1.0, "v": 2.0, "out": 2.0}),
+        ("RescaleCFG", {"multiplier": 0.7}),
+        ("EasyCache", EASY_CACHE),
+        ("SelfAttentionGuidance", {"scale": 2.0, "blur_sigma": 2.0}),
+        ("PatchModelAddDownscale", DEEP_SHRINK),
     ],
 )
-def test_patches(server, node, inputs, row):
+def test_patches(server, node, inputs):
     seed = next(seeds)
     scene = Scene(server, seed=seed)
     bare = scene.run(scene.picture(scene.model))[0]
     latent, rows = compare(server, lambda scene, fast: {"model": scene.add(node, model=fast(), **inputs)}, seed=seed)
     assert error(latent, bare) > 1e-3
-    assert rows[row]["engine_calls"] > 0 and not rows[row]["reason"], rows
+    row = rows["diffusion_model"]
+    assert row["engine_calls"] > 0 and not row["eager_calls"] and not row["reason"], row
 
 
 def test_the_other_branch_stays_plain(server):

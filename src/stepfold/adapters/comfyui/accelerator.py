@@ -18,6 +18,7 @@ from stepfold.adapters.comfyui.site import Site
 from stepfold.api import make_options
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.base.options import Options
+from stepfold.capture.guards import Wrapper
 from stepfold.reports import StageReport
 
 _SENTINEL = "stepfold_sentinel"
@@ -60,7 +61,7 @@ class Sentinel(nn.Module):
         return self
 
 
-class Accelerator:
+class Accelerator(Wrapper):
     def __init__(self, sentinel: Sentinel, settings: Settings, device: torch.device) -> None:
         self.sentinel, self._settings = sentinel, settings
         self.sites: dict[str, Site] = {}
@@ -79,6 +80,9 @@ class Accelerator:
         if not is_dynamic(patcher):
             patcher.model.add_module(_SENTINEL, sentinel)
         return found
+
+    def wrapped(self) -> None:
+        """A patch may hold its patcher, and so lead the guards here."""
 
     @contextlib.contextmanager
     def serving(self, name: str, module: nn.Module, method: str, patcher: Any) -> Iterator[None]:

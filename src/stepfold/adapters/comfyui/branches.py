@@ -12,6 +12,7 @@ from torch import nn
 from stepfold.adapters.comfyui.accelerator import Accelerator, Settings, is_dynamic
 from stepfold.adapters.comfyui.files import DECODER, DENOISER, TEXT_ADAPTER
 from stepfold.adapters.comfyui.overriding import overriding
+from stepfold.capture.guards import Wrapper
 from stepfold.errors import UsageError
 
 KEY = "stepfold"
@@ -54,9 +55,12 @@ def accelerator_of(branch: Any) -> Accelerator | None:
     return branch.get_attachment(KEY) if hasattr(branch, "get_attachment") else getattr(branch, KEY, None)
 
 
-class _SamplingHooks:
+class _SamplingHooks(Wrapper):
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator, self._stack = accelerator, contextlib.ExitStack()
+
+    def wrapped(self) -> None:
+        """The hooks are among a network's options, but run outside it."""
 
     def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj

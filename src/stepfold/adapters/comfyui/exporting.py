@@ -1,6 +1,6 @@
 """Export from a workflow: make one real call, then write what was called."""
 
-import contextlib
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +46,17 @@ def _require_runtime(format: str) -> None:
 def _write(branch: Any, folder: Path, format: str) -> list[Path]:
     accelerator = accelerator_of(branch)
     assert accelerator
+    is_new = not folder.exists()
     try:
         for name, site in accelerator.sites.items():
-            if site.latest is None or site.latest.tuner is None:
+            if site.export is None:
                 reason = next((row.reason for row in site.rows() if row.reason), "it was not called")
                 raise StageError(f"{name} cannot be exported: {reason}")
-        return write_files({n: site.latest for n, site in accelerator.sites.items() if site.latest}, folder, format)
+        exports = {name: site.export for name, site in accelerator.sites.items() if site.export}
+        return write_files(exports, folder, format, _SETTINGS.options())
+    except BaseException:
+        if is_new:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
     finally:
         accelerator.release()
-        with contextlib.suppress(OSError):  # A failed export leaves no empty folder.
-            folder.rmdir()

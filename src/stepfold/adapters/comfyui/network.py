@@ -1,79 +1,65 @@
-"""One method of a ComfyUI network as a module that a stage can capture: tensors and numbers in, and the same out.
+"""One method of a ComfyUI network as a module that a stage can stand on."""
 
-`transformer_options` mixes three kinds of entry. Data is passed as arguments. Patches become part of the module. The
-rest, such as the identifiers of conditionings, is withheld: the original code gets it as usual, and a trace that so
-much as looks at it fails.
-"""
-
-import contextlib
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import UUID
 
-import torch
 from torch import Tensor, nn
 
-from stepfold.adapters.comfyui.operations import standard_operations
-from stepfold.adapters.comfyui.patches import Patches, describe
-from stepfold.base.calls import CONSTANTS
-from stepfold.errors import StageError
-from stepfold.watch.walk import Transparent
+from stepfold.adapters.comfyui.overriding import overriding
+from stepfold.capture.guards import Wrapper
 
 OPTIONS = "transformer_options"
-# Wrappers and callbacks run outside the network. The schedule's length would make each step count a new shape.
-WITHHELD = frozenset({"uuids", "wrappers", "callbacks", "sample_sigmas"})
 # Cosmos and Anima leave these on the network at each call. Nothing reads them.
 _LOGGED = ("affline_scale_log_info", "affline_emb", "crossattn_emb")
 _POSITIONAL = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
+Answer = tuple[Any, dict[str, Any], tuple[str, ...]]  # the result, and the options that were written and removed
 
-@dataclass
+
+@dataclass(frozen=True)
 class Request:
-    """A call, with its arguments named and its options sorted."""
+    """A call, with its arguments named."""
 
     module: nn.Module
+    method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     options: dict[str, Any]  # the caller's own
-    code: dict[str, Any]
-    withheld: dict[str, Any]
-    attached: Collection[Any]  # patches that sit on the network's layers
+    aside: dict[str, Any] = field(default_factory=dict)  # options that reach the network, but not as arguments
 
     @classmethod
-    def of(
-        cls, module: nn.Module, method: str, args: Any, kwargs: Any, attached: Collection[Any], withhold: frozenset[str]
-    ) -> "Request":
+    def of(cls, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Request":
         parameters = inspect.signature(getattr(module, method)).parameters.values()
         names = [item.name for item in parameters if item.kind is _POSITIONAL]
         named = dict(zip(names, args, strict=False)) if len(args) <= len(names) else {}
-        request = cls(module, args[len(named) :], named | kwargs, {}, {}, {}, attached)
-        if isinstance(options := request.kwargs.get(OPTIONS), dict):
-            request.options, data = options, {}
-            for key, value in options.items():
-                if key not in withhold and _is_data(value):
-                    data[key] = value
-                elif key in ("patches", "patches_replace") or callable(value):
-                    request.code[key] = value
-                else:
-                    request.withheld[key] = value
-            request.kwargs[OPTIONS] = data
-        return request
+        options = (kwargs := named | kwargs).get(OPTIONS)
+        return cls(module, method, args[len(named) :], kwargs, options if isinstance(options, dict) else {})
 
-    def patches(self) -> Patches:
-        return describe([item for item in (self.code, self.attached) if item], self.module)
+    def divided(self, passed: dict[str, Any], aside: dict[str, Any]) -> "Request":
+        given = self.kwargs.get(OPTIONS) is self.options
+        return replace(self, kwargs=self.kwargs | {OPTIONS: passed}, aside=aside) if given else self
 
-    def answer(self, network: "Network", call: Callable[..., Any], *, keep: bool = False) -> Any:
-        """Call something that stands for the network, and leave the options as the network would have.
+    def for_engines(self) -> "Request":
+        """Describe by numbers the two options that are new in every request, so that it costs only a dry run.
 
-        With `keep` the network can repeat the call later, as an export does.
+        As arguments, new identifiers would need new guards, and a schedule of another length a new check. The network
+        still gets the real ones. Code that computes with the schedule is followed by a dry run at every call.
         """
-        network.aside.request = self
-        try:
+        names, schedule = self.options.get("uuids"), self.options.get("sample_sigmas")
+        described: dict[str, Any] = {}
+        if type(names) is list and all(type(name) is UUID for name in names):
+            described["uuids"] = tuple(name.int for name in names)
+        if isinstance(schedule, Tensor):
+            described["sample_sigmas"] = (*schedule.shape, schedule.dtype, schedule.device)
+        return self.divided(self.options | described, {key: self.options[key] for key in described})
+
+    def answer(self, network: "Network", call: Callable[..., Answer]) -> Any:
+        """Call something that stands for the network, and leave the options as the network would have."""
+        with overriding(network.aside, "options", self.aside):
             value, written, removed = call(*self.args, **self.kwargs)
-        finally:
-            if not keep:
-                del network.aside.request
         self.options.update(written)
         for key in removed:
             del self.options[key]
@@ -81,34 +67,22 @@ class Request:
 
 
 class Network(nn.Module):
-    """`standard` traces it on standard operations. `withheld` names entries, since code may test for their presence."""
+    """`also` is whatever else runs in a call, for the guards to find."""
 
-    def __init__(self, module: nn.Module, method: str, patches: Patches, withheld: tuple[str, ...], standard: bool):
+    def __init__(self, module: nn.Module, method: str, also: object = None) -> None:
         super().__init__()
-        self.module, self.method, self.standard, self.withheld = module, method, standard, withheld
-        self.patch_digest, self.patch_tensors = patches.digest, patches.tensors
-        # A trace runs on a copy, but patches call the original's layers. A closure tells the watch so.
-        self.original = (lambda: module) if patches.use_network else None
-        self.aside = _Aside()
+        self.module, self.method, self.aside = module, method, _Aside(also)
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any], tuple[str, ...]]:
-        """Return the result, and the options that the network wrote and removed."""
-        request, traced = self.aside.request, torch.compiler.is_exporting()
-        if traced and request.patches().digest != self.patch_digest:
-            raise StageError("a model patch keeps state from call to call")
-        read: list[str] = []
-        withheld = {key: _Withheld(key, read) for key in request.withheld} if traced else request.withheld
-        before = kwargs.get(OPTIONS) or {}
-        after = before = {**before, **request.code, **withheld}
+    def forward(self, *args: Any, **kwargs: Any) -> Answer:
+        before: dict[str, Any] = {}
+        after = before
         if isinstance(kwargs.get(OPTIONS), dict):
+            before = kwargs[OPTIONS] | self.aside.options
             after = kwargs[OPTIONS] = dict(before)
         try:
-            with standard_operations(self.module) if traced and self.standard else contextlib.nullcontext():
-                value = getattr(self.module, self.method)(*args, **kwargs)
+            value = getattr(self.module, self.method)(*args, **kwargs)
         finally:
             forget_logs(self.module)
-            if read:  # even if the code caught the error
-                raise StageError(f"it or a patch reads {OPTIONS}[{read[0]!r}], which a graph cannot hold")
         written = {key: item for key, item in after.items() if key not in before or before[key] is not item}
         return value, written, tuple(key for key in before if key not in after)
 
@@ -120,40 +94,14 @@ def forget_logs(module: nn.Module) -> None:
             state.pop(name, None)
 
 
-class _Aside(Transparent):
-    """Carries the request past the watch and into a trace."""
+class _Aside(Wrapper):
+    """Carries options past the guards."""
 
-    __slots__ = ("request",)
-    request: Request
+    def __init__(self, also: object) -> None:
+        self._also, self.options = also, dict[str, Any]()
 
-    def __init__(self) -> None:
-        self.replaced = None
+    def wrapped(self) -> object:
+        return self._also, UUID  # Its methods run when a patch compares identifiers.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Aside":
         return self
-
-
-class _Withheld:
-    def __init__(self, key: str, read: list[str]) -> None:
-        self.entry = key, read
-
-    def __getattribute__(self, name: str) -> NoReturn:
-        _refuse(self)
-
-
-def _refuse(value: _Withheld, *_: Any) -> NoReturn:
-    key, read = object.__getattribute__(value, "entry")
-    read.append(key)
-    raise StageError(key)
-
-
-for _name in "bool len iter contains getitem setitem call eq ne lt le gt ge hash repr float int index".split():
-    setattr(_Withheld, f"__{_name}__", _refuse)
-
-
-def _is_data(value: Any) -> bool:
-    if type(value) is dict:
-        return all(map(_is_data, (*value, *value.values())))
-    if type(value) in (list, tuple):
-        return all(map(_is_data, value))
-    return isinstance(value, (Tensor, *CONSTANTS))

@@ -3,57 +3,83 @@
 import contextlib
 import copy
 import logging
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from stepfold.adapters.comfyui.files import FILE_WITHHELD, File
-from stepfold.adapters.comfyui.network import WITHHELD, Network, Request, forget_logs
+from stepfold.adapters.comfyui.files import Export, File
+from stepfold.adapters.comfyui.network import Network, Request, forget_logs
+from stepfold.adapters.comfyui.operations import StandardOperations
 from stepfold.adapters.comfyui.overriding import overriding
-from stepfold.adapters.comfyui.patches import Patches
 from stepfold.base.libraries import execution_device
+from stepfold.base.lru import LRU
 from stepfold.base.options import Options
+from stepfold.capture.recorder import Recorder
 from stepfold.reports import StageReport
 from stepfold.runtime import install
+from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.stage import Stage
-from stepfold.runtime.tune import Decline
-from stepfold.watch.walk import STAGES_ATTRIBUTE
 
-# Guidance methods such as PAG alternate between sets of patches, and each set has engines of its own.
-_MAX_STAGES = 4
-# Patches whose code comes in this many forms, with no engine call between, count steps or keep tensors.
-_STRIKES = 4
 _log = logging.getLogger(__name__)
 
 
 class _Stage(Stage):
-    """A stage whose calls can be declined from outside."""
+    """Other branches share the network, so its layers have stages, and standard operations, only during a call."""
 
-    __slots__ = ("refusal",)
-    refusal: Decline | None
+    __slots__ = ("_layers", "_on_cpu", "_standard", "network")
 
-    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.refusal or super()._route(args, kwargs)
+    def __init__(self, request: Request, options: Options, tally: StageReport, layer_tally: StageReport) -> None:
+        module = request.module
+        self._on_cpu = execution_device(module).type == "cpu"
+        # On a GPU, torch's own backends gain from ComfyUI's fused kernels.
+        wanted = self._on_cpu or options.backend not in ("auto", "torch")
+        self._standard = StandardOperations(module, tally.retreats) if wanted else None
+        self.network = Network(module, request.method, self._standard)
+        super().__init__(self.network, "forward", tally.name, options)
+        self.tally, self._layers = tally, list[Stage]()
+        modest = replace(options, backend="torch", memory="low", skip=options.skip | {"reuse"})
+        for name, (layer, method) in install.sites(module):
+            if method == "forward" and layer is not module:
+                self._layers.append(stage := Stage(layer, method, name, modest))
+                stage.tally = layer_tally
+
+    def _run_recorded(self, recorder: Recorder) -> Any:
+        # The layers count their calls, which tells a loop over frames. A call that follows a recording is none.
+        standard = self._standard.applied(recorder) if self._standard else contextlib.nullcontext()
+        with standard, self._with_layers(not recorder.following):
+            return super()._run_recorded(recorder)
+
+    def _run_original(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._with_layers(refusal.delegate and self._on_cpu):  # On a GPU they would gain nothing.
+            return super()._run_original(refusal, args, kwargs)
+
+    @contextlib.contextmanager
+    def _with_layers(self, wanted: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers if wanted else ():
+                layer.replaced = vars(layer.module).get("forward")
+                stack.enter_context(overriding(layer.module, "forward", layer))
+            yield
 
 
 class Site:
     def __init__(self, name: str, options: Options, file: File | None = None, *, exporting: bool = False) -> None:
         self.name, self._options, self._file, self._exporting = name, options, file, exporting
         self._tally, self._layer_tally = StageReport(name), StageReport(f"{name} layers")
-        self._stages: OrderedDict[Hashable, _Stage] = OrderedDict()
-        self._layers: list[_Stage] | None = None
-        self._strikes: Counter[Hashable] = Counter()
-        self.latest: Stage | None = None
+        # A branch that patches `forward` is served there, and the others inside it.
+        self._stages = LRU[tuple[nn.Module, str], _Stage](2)
+        self.export: Export | None = None
 
     @contextlib.contextmanager
     def serving(self, module: nn.Module, method: str, attached: Collection[Any] = ()) -> Iterator[None]:
+        """`attached` are the patches that sit on the module's layers."""
+
         def hook(*args: Any, **kwargs: Any) -> Any:
             with overriding(module, method, previous):
                 forget_logs(module)
-                return self._answer(module, method, args, kwargs, attached)
+                return self._answer(Request.of(module, method, args, kwargs), attached)
 
         # A wrapper may call the model again from inside a call.
         if getattr(vars(module).get(method), "__code__", None) is hook.__code__:
@@ -70,79 +96,27 @@ class Site:
 
     def release(self, options: Options) -> bool:
         """Drop the engines and every reference to weights. Tell whether there were any."""
-        held = bool(self._stages or (self._file and self._file.is_open))
-        self._stages, self._layers, self.latest, self._options = OrderedDict(), None, None, options
-        self._strikes.clear()
+        held = bool(self._stages or self.export or (self._file and self._file.is_open))
+        self._stages.clear()
+        self.export, self._options = None, options
         if self._file:
             self._file.close()
         return held
 
     def rows(self) -> list[StageReport]:
         rows = [self._file.tally] if self._file else []
-        rows.append(self.latest.report() if self.latest else self._tally)
-        if self._layer_tally.engine_calls:  # Layers that take the options always decline, which tells nothing.
+        rows.append(self._stages.values()[-1].report() if self._stages else self._tally)
+        if self._layer_tally.engine_calls:  # Layers that hold the obstacle always decline, which tells nothing new.
             rows.append(replace(self._layer_tally, backend="torch", eager_calls=0, reason=None, engine_ms=None))
         return copy.deepcopy([row for row in rows if row.engine_calls or row.eager_calls or row.reason])
 
-    def _answer(self, module: nn.Module, method: str, args: Any, kwargs: Any, attached: Collection[Any]) -> Any:
-        withhold = FILE_WITHHELD if self._exporting else WITHHELD
-        request = Request.of(module, method, args, kwargs, attached, withhold)
-        patches = request.patches()
-        if self._file:
-            for_file = Request.of(module, method, args, kwargs, attached, FILE_WITHHELD)
-            if (answer := self._file.answer(for_file, method, patches)) is not None:
-                return answer
-        stage = self.latest = self._stage(request, method, patches)
-        # After a call that one engine answered, the layers are left alone.
-        whole = self._tally.backend != "eager" and not (stage.refusal or stage.is_loop)
-        with contextlib.ExitStack() as stack:
-            # A layer's stage would not notice the settings of a patch that sits on that layer.
-            for layer in () if whole or attached or self._exporting else self._layer_stages(module):
-                layer.replaced = vars(layer.module).get("forward")
-                stack.enter_context(overriding(layer.module, "forward", layer))
-                stack.enter_context(overriding(layer.module, STAGES_ATTRIBUTE, {"forward": layer}))
-            assert isinstance(stage.module, Network)
-            answered = self._tally.engine_calls
-            value = request.answer(stage.module, stage, keep=self._exporting)
-        if self._tally.engine_calls > answered:
-            del self._strikes[patches.code]
-        return value
-
-    def _stage(self, request: Request, method: str, patches: Patches) -> _Stage:
-        """Return the stage for these patches, told whether to try an engine on this call."""
-        key = (request.module, method, patches, *request.withheld)
+    def _answer(self, request: Request, attached: Collection[Any]) -> Any:
+        if self._exporting:
+            self.export = Export(request, attached)
+            return getattr(request.module, request.method)(*request.args, **request.kwargs)
+        if self._file and (answer := self._file.answer(request, attached)) is not None:
+            return answer
+        key = request.module, request.method
         stage = self._stages.get(key)
-        new = stage is None and bool(patches.digest) and not self._exporting
-        self._strikes[patches.code] += new
-        if stage is None:
-            # On a GPU, torch's own backends gain from ComfyUI's fused kernels.
-            on_cpu = execution_device(request.module).type == "cpu"
-            standard = on_cpu or self._exporting or self._options.backend not in ("auto", "torch")
-            network = Network(request.module, method, patches, tuple(request.withheld), standard)
-            stage = self._stages[key] = _Stage(network, "forward", self.name, self._options)
-            stage.tally = self._tally
-            if len(self._stages) > _MAX_STAGES:  # Patches that never came back go first.
-                older = list(self._stages.items())[:-1]
-                del self._stages[min(older, key=lambda item: item[1].tuner is not None)[0]]
-        self._stages.move_to_end(key)
-        restless = patches.digest and self._strikes[patches.code] >= _STRIKES
-        if patches.obstacle or restless:
-            reason = patches.obstacle or "a model patch keeps state from call to call"
-            stage.refusal = Decline(reason, fault=True, delegate=True)
-        else:  # Patches are captured only once they have come through a call unchanged.
-            stage.refusal = Decline() if new else None
-        return stage
-
-    def _layer_stages(self, module: nn.Module) -> list[_Stage]:
-        """Return stages for the layers, which take over what they can when the whole network has no engine."""
-        if self._layers is None:
-            options = replace(self._options, backend="torch", memory="low", skip=self._options.skip | {"reuse"})
-            # On a GPU they would gain nothing, and only count calls, to tell a loop over frames.
-            refusal = None if execution_device(module).type == "cpu" else Decline()
-            self._layers = []
-            for name, (layer, method) in install.sites(module):
-                if method == "forward" and layer is not module:
-                    stage = _Stage(layer, method, name, options)
-                    stage.tally, stage.refusal = self._layer_tally, refusal
-                    self._layers.append(stage)
-        return self._layers
+        stage = stage or self._stages.put(key, _Stage(request, self._options, self._tally, self._layer_tally))
+        return request.for_engines().answer(stage.network, stage)
