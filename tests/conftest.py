@@ -9,6 +9,7 @@ import torch
 # Importing the backends turns the runtimes' telemetry off before any test imports one.
 from stepfold.backends import aten
 from stepfold.backends.cuda.graphs import _Graphed
+from stepfold.runtime.check import Checker
 
 # Captures make millions of objects, and at the default threshold a worker keeps searching them all.
 gc.set_threshold(100_000)
@@ -45,6 +46,15 @@ def store(tmp_path, monkeypatch):
 def engines_stay(monkeypatch):
     """`auto` would give a tiny stage back to the original whenever the machine is busy."""
     monkeypatch.setattr("stepfold.runtime.check.EAGER_MARGIN", (1, math.inf))
+
+
+@pytest.fixture(autouse=True)
+def no_retreats(request, monkeypatch):
+    """An engine that gives up a kernel or a backend still gives the right result, so nothing else would notice."""
+    taken, retreat = [], Checker._retreat
+    monkeypatch.setattr(Checker, "_retreat", lambda *args: taken.append(retreat(*args)) or taken[-1])
+    yield
+    assert request.node.get_closest_marker("retreats") or not any(taken), taken
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from more_pipelines import lora
 from pipelines import PIPELINES
 from safetensors.torch import save_file
 
-import stepfold
 from stepfold import backends
 from stepfold.lossy import planning
+from stepfold.runtime.stage import Stage
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -61,8 +61,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setattr(backends, "_registered", {})
     monkeypatch.setattr(planning, "_SAMPLES", 3)
     names, calls = {"__name__": "example"} | (readers_policies() if page.stem == "policies" else {}), []
-    count = stepfold.runtime.stage.Stage._count_run
-    monkeypatch.setattr(stepfold.runtime.stage.Stage, "_count_run", lambda *args: calls.append(count(*args)))
+    count = Stage._count_run
+    monkeypatch.setattr(Stage, "_count_run", lambda *args: calls.append(count(*args)))
     for code in examples(page):
         exec(compile(shrunk(code), page.name, "exec"), names)
     assert calls

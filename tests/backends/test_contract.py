@@ -41,7 +41,7 @@ def test_a_loop_is_split_and_a_second_model_builds_nothing(backend, device):
         agree(fast, reference, lambda model: sample(model, 50, device=device))
         stage = only(fast)
         assert stage.parts == dict.fromkeys(("conditioning", *["timestep"] * (device == "cpu"), "step"), backend)
-        assert (stage.backend, bool(stage.builds)) == (backend, builds)
+        assert (stage.backend, bool(stage.builds)) == (backend, builds and backend != "torch")
         assert stage.work_saved > 0.1
 
 

@@ -21,7 +21,8 @@ from stepfold.base.tensors import device_digest
 from stepfold.graph import duplicate, is_tensor, placeholders, source, spec, to_function
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, move_to_device
-from stepfold.runtime import overlap as head_start
+from stepfold.capture.guards import Guards
+from stepfold.runtime import router
 from stepfold.runtime import readback
 
 GPU = torch.device("cuda", 1)
@@ -36,7 +37,7 @@ def test_graph_replays_take_new_tensors_and_leave_old_results_alone(graphs):
 
 
 def test_an_engine_that_waits_for_the_host_runs_without_a_graph(graphs):
-    fast, reference = pair(Function(lambda m, x: m.layer(x) * x.max().item()), backend="torch")
+    fast, reference = pair(Function(lambda m, x: m.layer(x)[:, x[0].abs() >= 0]), backend="torch")
     for x in torch.randn(3, 2, 8):
         agree(fast, reference, lambda model, x=x: model(x))
     assert only(fast).provider == "CUDA"
@@ -63,12 +64,12 @@ def test_the_host_waits_once_a_request_and_still_notices_a_silent_edit(monkeypat
 
 def test_a_step_queued_before_the_watch_is_used_only_if_nothing_has_changed(graphs, monkeypatch):
     monkeypatch.setattr(readback, "is_remote", lambda tensor: True)
-    monkeypatch.setattr(head_start, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(router, "MIN_WEIGHTS_TO_OVERLAP", 1)
     fast, reference = pair(Denoiser(), backend="torch")
     for seed in range(3):
         sample(fast, seed, steps=8)
-    events, tracker, replay = [], fast.forward.tuner.tracker, fake_cuda.CUDAGraph.replay
-    monkeypatch.setattr(tracker, "current", lambda look=tracker.current: events.append("watch") or look())
+    events, hold, replay = [], Guards.hold, fake_cuda.CUDAGraph.replay
+    monkeypatch.setattr(Guards, "hold", lambda guards: events.append("watch") or hold(guards))
     monkeypatch.setattr(fake_cuda.CUDAGraph, "replay", lambda graph: events.append("replay") or replay(graph))
     prompt = torch.randn(2, 5, 16)
     edits = (
@@ -99,7 +100,7 @@ def test_rewrites_for_a_gpu_leave_nothing_on_the_host_and_keep_the_values():
     fast, reference = pair(Function(body, convolution=nn.Conv2d(2, 4, 3)))
     inputs = torch.randn(1, 2, 5, 5), torch.tensor(1)
     fast(*inputs)
-    graph = duplicate(fast.forward.tuner.latest.plan.step.graph)
+    graph = duplicate(fast.forward.router.latest.plan.step.graph)
     Rewrites().apply("convolution", channels_last, graph)
     tensors = [*inputs, fast.convolution.weight, fast.convolution.bias]
     (result,) = to_function(graph)(*tensors)

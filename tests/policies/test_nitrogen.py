@@ -75,8 +75,8 @@ def test_guidance_takes_any_scale_and_sees_shared_frames_once(model):
     fast, reference = pair(model)
     for seed, scale in enumerate((1.5, 3.0, 0.5)):
         agree(fast, reference, lambda m: frame(m, seed, scale), 1e-5)
-    assert (only(fast).name, only(fast).builds) == (f"{LOOP}_with_cfg", 1)
-    graph = fast.get_action_with_cfg.tuner.latest.plan.step.graph
+    assert (only(fast).name, only(fast).eager_calls) == (f"{LOOP}_with_cfg", 0)
+    graph = fast.get_action_with_cfg.router.latest.plan.step.graph
     assert sum("conv2d" in str(node.target) for node in graph.nodes) == 1
 
     def other_frames(m):
@@ -116,8 +116,11 @@ def test_edits_to_weights_steps_and_code_take_effect(model, monkeypatch):
 def test_a_hook_is_called_at_every_step_until_it_is_removed(model):
     fast, reference = pair(model, backend="torch")
     frame(fast, 0)
-    hooks = [m.model.register_forward_hook(lambda _, args, output: 2 * output) for m in (fast, reference)]
-    falls_back(fast, reference, "forward hook")
+    seen = {fast: [], reference: []}
+    hooks = [m.model.register_forward_hook(lambda _, __, y, m=m: seen[m].append(y) or 2 * y) for m in seen]
+    for seed in range(3):
+        agree(fast, reference, lambda m: frame(m, seed))
+    torch.testing.assert_close(seen[fast], seen[reference], atol=1e-4, rtol=1e-4)
     for hook in hooks:
         hook.remove()
     agree(fast, reference, lambda m: frame(m, 5))
@@ -173,20 +176,23 @@ class EditsContext(NitroGen):
         self.vl_self_attention_model = Editing()
 
 
-@pytest.mark.filterwarnings("ignore:vl_self_attention_model runs the original")
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
         (OtherLayout, "has been replaced"),
-        (OtherNoise, "torch.randn"),
-        (EarlierDraw, "random numbers"),
         (ReadsMore, "'game'"),
-        (AsksTheHost, "control flow"),
-        (EditsContext, "edits an input"),
     ],
 )
 def test_a_subclass_that_the_program_cannot_follow_runs_by_submodule(kind, reason):
-    falls_back(*pair(kind(), backend="torch", strict=kind is not EditsContext), reason)
+    falls_back(*pair(kind(), backend="torch"), reason)
+
+
+@pytest.mark.parametrize("kind", [OtherNoise, EarlierDraw, AsksTheHost, EditsContext])
+def test_a_subclass_with_other_habits_stays_one_program(kind):
+    fast, reference = pair(kind(), backend="torch")
+    for seed in range(6):
+        agree(fast, reference, lambda m: frame(m, seed), 1e-5)
+    assert only(fast).name.endswith("get_action")
 
 
 def test_an_edit_to_the_layout_that_the_first_call_would_not_show(monkeypatch):
@@ -228,16 +234,11 @@ def test_steps_that_draw_noise_or_differ_in_an_attribute_stay_one_program():
         agree(fast, reference, lambda m: frame(m, seed), 1e-5)
 
 
-def test_a_submodule_that_the_loop_repeats_is_traced_once(monkeypatch):
-    fast, traced, forward = pair(NitroGen())[0], [], Mixer.forward
-
-    def counted(self, x, source):
-        traced.extend([x.shape[1]] * torch.compiler.is_exporting())
-        return forward(self, x, source)
-
-    monkeypatch.setattr(Mixer, "forward", counted)
-    frame(fast, 0)
-    assert (sorted(traced), only(fast).name, only(fast).engine_calls) == ([10, HORIZON], LOOP, 1)
+def test_the_python_of_a_loop_runs_for_two_frames_only(model):
+    fast, reference = pair(model)
+    for seed in range(6):
+        agree(fast, reference, lambda m: frame(m, seed, shown=seed % 3, game=seed % 2))
+    assert (only(fast).checks, only(fast).dry_calls, only(fast).dry_reason) == (1, 1, None)
 
 
 def test_an_override_that_leaves_gradients_on_runs_by_submodule():

@@ -145,12 +145,13 @@ NUMBER_USES = {
 
 @pytest.mark.parametrize("kind", [int, float])
 @pytest.mark.parametrize("use", NUMBER_USES)
-def test_a_number_that_changes_at_each_step_needs_no_build(use, kind):
+def test_a_number_that_changes_at_each_step_becomes_an_input(use, kind):
     fast, reference = pair(Function(NUMBER_USES[use]))
     for step in range(20):
         x = torch.randn(3, 8)
         torch.testing.assert_close(fast(x, kind(step)), reference(x, kind(step)))
-    assert (only(fast).engine_calls, only(fast).builds) == (20, 2 if use == "branch" else 1)
+    assert only(fast).engine_calls == 20
+    assert only(fast).checks <= (4 if use == "branch" else 2)
 
 
 def test_an_attribute_that_changes_at_each_step_becomes_an_input():
@@ -159,26 +160,27 @@ def test_an_attribute_that_changes_at_each_step_becomes_an_input():
         fast.gain = reference.gain = step / 7
         x = torch.randn(3, 8)
         agree(fast, reference, lambda m, x=x: m(x))
-    assert only(fast).builds == 2
-    assert only(fast).checks < 10
+    assert only(fast).checks == 2
 
 
-def test_a_number_whose_value_the_code_needs_costs_a_bounded_number_of_builds():
-    fast, reference = pair(Function(lambda m, x, s: m.layer(x) * math.sqrt(s)))
-    for value in [*range(20), *[7.5] * 8]:
+def test_a_number_that_no_graph_can_take_costs_a_bounded_number_of_checks():
+    fast, reference = pair(Function(lambda m, x, s: m.layer(x).clamp(max=math.sqrt(s))))
+    for value in [*range(40), *[7.5] * 40]:
         x = torch.randn(3, 8)
         torch.testing.assert_close(fast(x, float(value)), reference(x, float(value)))
-    assert (only(fast).builds, only(fast).backend) == (3, "torch")
+    assert (only(fast).checks, only(fast).backend) == (6, "torch")
 
 
-def test_size_guards_are_enforced():
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime"])
+def test_sizes_that_take_another_branch(backend):
     fast, reference = pair(
-        Function(lambda m, x: nn.functional.pad(m.layer(x), (0, 0, 0, 12 - x.shape[0])) if x.shape[0] < 12 else x * 2)
+        Function(lambda m, x: nn.functional.pad(m.layer(x), (0, 0, 0, 12 - x.shape[0])) if x.shape[0] < 12 else x * 2),
+        backend=backend,
     )
     for rows in (5, 6, 7, 16, 11, 12, 1, 30):
         for x in torch.randn(2, rows, 8):
             agree(fast, reference, lambda m, x=x: m(x))
-    assert only(fast).builds == 4
+    assert only(fast).checks == 8 and only(fast).builds <= (0 if backend == "torch" else 6)
 
 
 def test_a_value_that_moves_to_another_tuple_key_is_noticed():

@@ -1,7 +1,7 @@
 """What a graph cannot stand for runs the original code, visibly."""
 
 import json
-import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -17,46 +17,47 @@ from stepfold.base import machine, timing
 from stepfold.runtime import trials
 
 
-def counts(m, x):
-    m.calls += 1
-    return m.layer(x) * m.calls
+def in_a_thread(m, x):
+    with ThreadPoolExecutor(1) as pool:
+        return m.layer(pool.submit(torch.sin, x).result())
 
 
-def keeps(m, x):
-    KEPT.append(x.softmax(-1))
-    return m.layer(x)
+def catches(m, x):
+    try:
+        return m.layer(x) + torch.linalg.cholesky(x[:, :2] - 100).sum()
+    except RuntimeError:
+        return m.layer(x)
 
 
-KEPT = []
 UNFIT = {
-    "depends on the values": lambda m, x: m.layer(x) if x.sum() > 0 else -x,
+    "depends on the values": lambda m, x: y if (y := m.layer(x)).sum() > 0 else -x,
     "edits an input": lambda m, x: m.layer(x.mul_(2)),
-    "changes its own attributes": counts,
-    "keeps tensors": keeps,
-    "random generator": lambda m, x: m.layer(x) * random.random(),
+    "its own tensors in place": lambda m, x: m.layer(x) * m.calls.add_(1),
+    "through numpy": lambda m, x: torch.from_numpy(m.layer(x).numpy() * 2),
+    "from the values in a tensor": lambda m, x: torch.bernoulli(m.layer(x).sigmoid()),
+    "another thread": in_a_thread,
+    "an operation raised": catches,
 }
 
 
 @pytest.mark.parametrize("reason", UNFIT)
 def test_an_unfit_stage_warns_once_and_gives_the_original_result(reason):
-    fast, reference = pair(Function(UNFIT[reason], calls=0), strict=False)
-    KEPT.clear()
+    fast, reference = pair(Function(UNFIT[reason], calls=torch.zeros(())), strict=False)
     with pytest.warns(stepfold.FallbackWarning, match=reason) as caught:
         for seed, x in enumerate(torch.randn(6, 2, 8)):
             outcomes = []
             for model in (fast, reference):
-                random.seed(seed)
+                torch.manual_seed(seed)
                 outcomes.append((model(given := x.clone()), given))
             torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert len(caught) == 1
     assert (only(fast).backend, only(fast).engine_calls, only(fast).eager_calls) == ("eager", 0, 6)
     assert reason in only(fast).reason and reason in str(stepfold.report(fast))
-    assert len(KEPT) == (12 if reason == "keeps tensors" else 0)
 
 
 @pytest.mark.parametrize("reason", UNFIT)
 def test_strict_raises(reason):
-    fast, _ = pair(Function(UNFIT[reason], calls=0))
+    fast, _ = pair(Function(UNFIT[reason], calls=torch.zeros(())))
     with pytest.raises(stepfold.StepfoldError, match=reason):
         for x in torch.randn(3, 2, 8):
             fast(x)
@@ -99,6 +100,7 @@ def test_warmup_finds_an_engine_that_is_wrong_only_at_the_end_of_the_loop(monkey
     assert torch.equal(sample(fast, 9, steps=8), sample(reference, 9, steps=8))
 
 
+@pytest.mark.retreats
 def test_fast_convolution_is_dropped_if_it_rounds_too_much(monkeypatch):
     store = convolution.store_kernels
     monkeypatch.setattr(
@@ -108,17 +110,20 @@ def test_fast_convolution_is_dropped_if_it_rounds_too_much(monkeypatch):
     x = torch.randn(1, 64, 32, 32)
     agree(fast, reference, lambda model: model(x))
     assert only(fast).checks == 2
+    assert "gave up winograd: the engine differs" in str(stepfold.report(fast))
 
 
-def test_hooks_fire_while_large_submodules_keep_their_engines():
+def test_large_submodules_keep_their_engines_while_the_stage_cannot():
     fast, reference = pair(nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Tanh()), strict=False)
     x, seen = torch.randn(2, 8), []
     agree(fast, reference, lambda model: model(x))
-    handle = fast[2].register_forward_hook(lambda *_: seen.append(1))
-    with pytest.warns(stepfold.FallbackWarning, match="2 has a forward hook"):
-        assert max(error(fast(x), reference(x)) for _ in range(3)) < 1e-5
-    assert (len(seen), stages(fast)["1"].engine_calls) == (3, 3)
+    handle = fast[2].register_forward_hook(lambda _, __, y: seen.append(y.numpy().max()))
+    with pytest.warns(stepfold.FallbackWarning, match="through numpy"):
+        assert max(error(fast(x), reference(x)) for _ in range(12)) < 1e-5
+    assert seen == pytest.approx([reference(x).max().item()] * 12) and stages(fast)["1"].engine_calls >= 8
     handle.remove()
+    for _ in range(4):
+        fast(x)
     agree(fast, reference, lambda model: model(x))
 
 
@@ -142,7 +147,7 @@ def test_a_bad_input_gets_the_original_error_and_spoils_nothing():
 
 
 def test_an_interrupted_build_spoils_nothing(monkeypatch):
-    fast, reference = pair(Denoiser())
+    fast, reference = pair(Denoiser(), backend="onnxruntime")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(torch.export, "export", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         sample(fast, 0)
@@ -158,6 +163,7 @@ def test_no_second_copy_is_made_where_it_would_not_fit(monkeypatch, backend):
     assert only(fast).extra_bytes < 2**20
 
 
+@pytest.mark.retreats
 def test_a_failed_allocation_falls_back_to_the_low_memory_form(monkeypatch):
     def refuse(_):
         raise MemoryError
@@ -166,12 +172,13 @@ def test_a_failed_allocation_falls_back_to_the_low_memory_form(monkeypatch):
     fast, reference = pair(nn.Linear(1024, 1024))
     x = torch.randn(4, 1024)
     agree(fast, reference, lambda model: model(x))
+    assert only(fast).retreats == ["changed to memory='low': MemoryError: "]
 
 
 def test_auto_keeps_the_winner_of_a_trial_and_remembers_it(monkeypatch):
     monkeypatch.setattr(backends, "BUILD_SECONDS", dict.fromkeys(backends.NAMES, (1e9, 0)) | {"onnxruntime": (0, 0)})
     monkeypatch.setattr(trials, "race", lambda *_: [2.0, 1.0])
-    for builds in (2, 0):
+    for builds in (1, 0):
         fast, reference = pair(nn.Linear(8, 8))
         stepfold.warmup(fast, lambda seed, fast=fast: fast(torch.randn(2, 8)))
         agree(fast, reference, lambda model: model(torch.ones(2, 8)))

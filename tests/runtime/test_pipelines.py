@@ -132,8 +132,9 @@ def test_an_ip_adapter_loaded_later_and_its_scale():
 
 def test_controlnet_scales_and_residuals_given_for_the_first_time():
     twins = Twins("sd15_controlnet")
+    checks = twins.count("checks", "controlnet")
     twins.check(controlnet_conditioning_scale=0.4, control_guidance_end=0.5)
-    assert twins.count("builds", "controlnet") == 1
+    assert twins.count("checks", "controlnet") == checks
     twins.check(guess_mode=True)
     for pipe in (twins.fast, twins.plain):
         pipe.without = diffusers.StableDiffusionPipeline.from_pipe(pipe)
@@ -264,7 +265,8 @@ def test_streamed_weights_run_the_original_code(kind):
 def test_dropping_the_pipeline_frees_its_engines_and_weights():
     twins = Twins()
     references = [
-        weakref.ref(item) for item in (twins.fast.unet.forward.tuner.checker.engines, twins.fast.unet.conv_in.weight)
+        weakref.ref(item)
+        for item in (twins.fast.unet.forward.router.latest.engines[-1], twins.fast.unet.conv_in.weight)
     ]
     del twins
     gc.collect()

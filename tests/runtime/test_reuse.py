@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import Denoiser, Function, agree, error, only, pair, sample, stages
-from stepfold.runtime.memo import Memo
 
 import stepfold
 from benchmarks.policy import Policy
@@ -12,7 +11,8 @@ from stepfold.base import machine
 
 def runs(model):
     """Return how often each part has run."""
-    return {part.name: choice.runs for part, choice in model.forward.tuner.latest.plan.choices.items()}
+    route = model.forward.router.latest
+    return {part.name: choice.runs for part, choice in zip(route.plan.parts, route.choices, strict=True)}
 
 
 def guided(model, seed):
@@ -79,11 +79,6 @@ def test_random_operations_run_every_time_on_the_original_stream():
 
 
 def test_kept_values_are_bounded_in_bytes(monkeypatch):
-    memo = Memo(100)
-    for key in range(10):
-        memo.put(key, [torch.zeros(100)], [], max_bytes=1000)
-    assert [key for key in range(10) if memo.get(key)] == [8, 9]
-
     monkeypatch.setitem(machine.KEPT_BYTES, "default", 1)
     fast, reference = pair(Denoiser())
     sample(fast, 0)

@@ -1,5 +1,7 @@
 """What the bookkeeping of torch, the Hugging Face libraries and ComfyUI means for a stage."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -27,6 +29,20 @@ def is_managed(module: nn.Module) -> bool:
     return any(getattr(item, "offload", False) for item in getattr(hook, "hooks", [hook])) or any(
         "_hf_hook" in state or getattr(state.get("_diffusers_hook"), "hooks", None) for state in inner
     )
+
+
+def without_fetching(method: Any) -> Any:
+    """Take off the decorator with which an autoencoder's method has an offloading hook fetch its weights first."""
+    function = getattr(method, "__func__", None)
+    if getattr(getattr(function, "__code__", None), "co_qualname", "") != "apply_forward_hook.<locals>.wrapper":
+        return method
+    return method.__wrapped__.__get__(method.__self__)
+
+
+def fetch_weights(module: nn.Module, method: Any) -> None:
+    """Do what `without_fetching` leaves out."""
+    if hasattr(hook := vars(module).get("_hf_hook"), "pre_forward") and without_fetching(method) is not method:
+        hook.pre_forward(module)  # type: ignore[union-attr]
 
 
 def execution_device(module: nn.Module) -> torch.device:

@@ -123,7 +123,8 @@ def is_composite(op: Operation) -> bool:
 
 def run_composite(mode: Any, op: Operation, args: Any, kwargs: Any) -> Any:
     """From inside a dispatch mode, run a composite operation so that the mode sees its parts, under autocast if on."""
-    cast = _has_kernel(op, "AutocastCPU", "AutocastCUDA")
+    tensors = (item for group in args for item in (group if type(group) is list else [group]) if isinstance(item, Tensor))
+    cast = _has_kernel(op, "AutocastCUDA" if any(tensor.is_cuda for tensor in tensors) else "AutocastCPU")
     with without_autocast() if cast else _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(_VIEWS):
         push_dispatch_mode(mode)
         try:
@@ -154,3 +155,20 @@ def default_devices() -> list[torch.device] | None:
 
 HigherOrderOperation = torch._ops.HigherOrderOperator
 function_mode_at: Callable[[int], Any] = _C._get_function_stack_at
+
+
+def version(tensor: Tensor) -> int:
+    """Count the in-place edits that autograd has seen."""
+    return tensor._version
+
+
+# Tells whether Dynamo is looking at the frames that this thread enters, as inside a call of `torch.compile`'s result.
+compiles_frames: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def skip_frames(*functions: Any) -> None:
+    """Have Dynamo start no graph at these functions. It still starts them at callees, and traces them from callers."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)

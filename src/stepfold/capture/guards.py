@@ -197,8 +197,8 @@ class Guards:
             self._probes.append(lambda: (value.shape, value.dtype, value.tobytes()))
         elif not (_is_stateless(base) or base.__module__ == "_thread") and not (self._names | _USES).isdisjoint(_members(base)):
             self.opaque = f"it holds a {type(value).__qualname__}, whose state cannot be watched"
-        else:
-            self._pending.append(type(value))
+        elif type(value).__dictoffset__:
+            self._plain(value, object)
 
     def _class(self, kind: type) -> None:
         if not kind.__flags__ & 1 << 8:  # It is not immutable.

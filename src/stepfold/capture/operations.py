@@ -40,6 +40,7 @@ HEAVY = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv", 
 class Facts(NamedTuple):
     name: str
     split: bool  # into the operations that it calls
+    casts_inside: bool  # autocast acts on those operations, and not on it
     unfit: bool
     scalar: int  # the argument that may become an input of the graph, or -1
     writes: tuple[tuple[int, str], ...]  # the arguments that it edits
@@ -58,6 +59,7 @@ def facts(op: Operation) -> Facts:
     return Facts(
         name,
         split=is_composite(op) and not unfit and (name not in _WHOLE or bool(writes)),
+        casts_inside=is_composite(op) and name.startswith(("einsum", "upsample", "_upsample", "adaptive")),
         unfit=unfit or len(writes) > 1,
         scalar=1 if plain in _ARITHMETIC else _FILLS.get(plain, -1),
         writes=writes,

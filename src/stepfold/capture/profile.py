@@ -36,7 +36,7 @@ _PURE_MODULES = (
 _IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
 _INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit)
 # What a `with` block sets and puts back. `switches` has their values.
-_SCOPED = re.compile("autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch")
+_SCOPED = re.compile("__enter__|__exit__|autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch")
 _GETTER = re.compile(r"_?(\w+_)?(get|is|has|are|len)(_|[A-Z])")
 _TORCH_OPERATIONS = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 # Another thread could read a dry run's empty tensors, and what it computes is not recorded.
@@ -88,7 +88,7 @@ class Profile:
             if (
                 event == "c_call"
                 and not is_own
-                and (key := (type(function.__self__), function.__qualname__)) not in judged
+                and (key := (type(function.__self__), function.__module__, function.__qualname__)) not in judged
             ):
                 judged.update([] if isinstance(function.__self__, types.ModuleType) else [key])
                 self._judge(function, recorder)

@@ -52,6 +52,7 @@ class Recorder(TorchFunctionMode):
         self.following = list(known)  # those that match so far; none once the arithmetic is being done
         self.fault = ""  # why there is no recording
         self.busy = False  # what is running is not the call's own code
+        self._casting = False  # Autocast is on. From inside the dispatcher it looks off.
         self.seconds = 0.0  # of arithmetic
         self.values: Any = Values(call.tensors, [], [], [])
         self.draws: list[Callable[[], Tensor]] = []
@@ -151,13 +152,13 @@ class Recorder(TorchFunctionMode):
             torch_private.resume_autograd()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__
+        name, self._casting = getattr(func, "__name__", ""), torch_private.any_autocast()
         if self.busy or self.fault:
             pass
         elif name == "__get__":
             if getattr(func.__self__, "__name__", "") in _HIDDEN_STATE:
                 self.profile.opaque = f"it reads a tensor's {func.__self__.__name__}"
-        elif name in _READS:
+        elif name in _READS and not (name == "__index__" and args[0].is_floating_point()):
             return self._guarded(self._read, func, args, {})
         elif name in _ESCAPES or (name == "__format__" and args[0].ndim):
             self.give_up(f"it reaches a tensor through {name}, which a graph cannot follow")
@@ -179,9 +180,12 @@ class Recorder(TorchFunctionMode):
             return _unrecorded(op, args, kwargs)
         if op is aten.resolve_conj.default:  # It comes before every look at a tensor's memory.
             self._guarded(self._read, Tensor.tolist, args, {})
-        if not isinstance(op, torch_private.Operation):
-            self.give_up(f"it uses {op}, which a graph cannot hold")
-        elif facts(op).split and not types:
+        try:
+            self.busy = True
+            about = facts(op) if isinstance(op, torch_private.Operation) and not types else None
+        finally:
+            self.busy = False
+        if about and (about.split or (about.casts_inside and self._casting)):
             return torch_private.run_composite(self, op, args, kwargs)
         return self._guarded(self._operate, op, args, kwargs)
 
@@ -203,6 +207,8 @@ class Recorder(TorchFunctionMode):
         return self._apply(Step(function, self._encode(args), (), None, tells=True), partial(function, *args))
 
     def _operate(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(op, torch_private.Operation):
+            raise _Unfit(f"it uses {op}, which a graph cannot hold")
         about = facts(op)
         if op is aten.detach_.default:
             return args[0]
@@ -226,9 +232,11 @@ class Recorder(TorchFunctionMode):
                 raise _Unfit("it edits an input or one of its own tensors in place")
             if functional(op) is None or tells or (name in kwargs and not target.numel()):
                 raise _Unfit(f"it uses {op}, which a graph cannot hold")
-        if op is aten.index.Tensor:
-            tells = any(item is not None and item.dtype in (torch.bool, torch.uint8) for item in args[1])
         setting = torch_private.attention_kernels() if attends else None
+        if op is aten.index.Tensor:  # Its size depends on its masks alone.
+            masks = [item for item in args[1] if item is not None and item.dtype in (torch.bool, torch.uint8)]
+            counts = [self._operate(aten.count_nonzero.default, (mask,), {}) for mask in masks]
+            setting, tells = tuple([self._read(Tensor.item, (count,), {}) for count in counts]), False
         step = Step(op, self._encode(encoded), self._encode(tuple(kwargs.items())), setting, tells=tells)
         if about.reshapes:
             return self._apply(step, partial(op, *args, **kwargs), args)

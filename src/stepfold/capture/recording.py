@@ -64,7 +64,7 @@ class Step(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
-    setting: Any  # a switch of torch's that chooses the kernel
+    setting: Any  # what else decides its kernel or its size
     first: int = 0  # the number of its first new tensor
     outputs: tuple[Layout | None, ...] = ()
     many: bool = False  # it returns a sequence

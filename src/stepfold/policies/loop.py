@@ -27,7 +27,7 @@ from stepfold.runtime import readback
 from stepfold.runtime.install import title
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.roles import Roles
-from stepfold.runtime.router import Router
+from stepfold.runtime.router import Attempt, Router
 from stepfold.runtime.stage import Stage, standing_aside
 
 # Other backends would keep a copy of a layer's weights for each step of a loop.
@@ -136,12 +136,16 @@ class Loop(Stage):
         with contextlib.nullcontext() if delegate else standing_aside():
             return self.original(*args, **kwargs)
 
-    def _run_recorded(self, recorder: Recorder) -> Any:
-        state, substitutes = self.module.__dict__, self._adapter.substitutes(self.module)
+    def _record(self, router: Router, attempt: Attempt) -> Any:
         try:
-            self._adapter.verify(self.module)
+            if not attempt.holding:
+                self._adapter.verify(self.module)
         except StageError as error:
             self._run_original(Refusal(str(error)), (), {})
+        return super()._record(router, attempt)
+
+    def _run_recorded(self, recorder: Recorder) -> Any:
+        state, substitutes = self.module.__dict__, self._adapter.substitutes(self.module)
         # They do not run, but an edit to one must bring the verification round again.
         written = [getattr(type(self.module), name).__code__ for name in substitutes]
         recorder.profile.code |= {id(code): code for code in written}

@@ -107,6 +107,7 @@ class Checker:
                 raise
             except Exception as error:  # Runtimes and compilers raise what they like.
                 reason, exhausted = summarise(error), machine.is_exhausted(error)
+            self.routes.discard(evidence.recording.key)
             if "differs" in reason and not all_finite(evidence.outputs):
                 self.options = options
                 return Refusal("the original gave infinities or NaNs, so there is nothing to check against")
@@ -194,6 +195,7 @@ class Checker:
             eager, engine = race(contenders, call.tensors)
             choices[-1].count(engine)
             if is_slower(engine, eager):
+                self.routes.discard(recording.key)
                 return Refusal(f"it takes {eager * 1e3:.1f} ms, and the engine {engine * 1e3:.1f} ms")
         self.routes.put(recording.key, route, min(len(recording.steps), _MAX_OPERATIONS // 4))
         for older in self.routes.values()[:-MAX_GPU_ROUTES] if plan.device.type != "cpu" else ():

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from stepfold.base import machine
+from stepfold.base import machine, torch_private
 from stepfold.base.accuracy import all_finite
 from stepfold.base.calls import Call
 from stepfold.base.lane import is_capturing
@@ -71,7 +71,7 @@ class Stage(Wrapper):
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
         *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "tally", "router", "shortcut"),
-        *("_warned", "_parameters", "_work", "_skipped_work", "__weakref__"),
+        *("_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "__weakref__"),
     )
     # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
     permanent = False
@@ -85,6 +85,7 @@ class Stage(Wrapper):
         self.shortcut: Shortcut | None = None
         self._parameters: int | None = None
         self._work = self._skipped_work = 0
+        self._class, self._scopes = type(module), tuple(map(vars, type(module).__mro__))
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -106,10 +107,12 @@ class Stage(Wrapper):
         return self.original.__reduce__()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self.enabled:
+        if torch.compiler.is_dynamo_compiling():
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
-            return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+            return self._class_function()(self.module, *args, **kwargs)
+        if not self.enabled or torch_private.compiles_frames():
+            return self.original(*args, **kwargs)
         if context.inner is not None:
             context.inner[self] = context.inner.get(self, 0) + 1
             return self.original(*args, **kwargs)
@@ -118,6 +121,12 @@ class Stage(Wrapper):
         if self.on_call:
             self.on_call()
         return self._answer(args, kwargs)
+
+    def _class_function(self) -> Any:
+        """Dynamo cannot take an attribute of a class that is allowed in its graphs, as diffusers' blocks are."""
+        if type(self.module) is self._class:
+            return next(scope[self.method] for scope in self._scopes if self.method in scope)
+        return getattr(type(self.module), self.method)
 
     def report(self) -> StageReport:
         tally, route = copy.deepcopy(self.tally), self.router and self.router.latest
@@ -234,3 +243,7 @@ class Stage(Wrapper):
     def _repeats(self, inner: "dict[Stage, int]") -> bool:
         least = _LOOP_SHARE * self._parameter_count()
         return any(count >= _LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
+
+
+# Dynamo keeps eight graphs for a code object, and every module would share these.
+torch_private.skip_frames(Stage.__call__, vars(Stage)["original"].fget)
