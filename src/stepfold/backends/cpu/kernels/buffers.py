@@ -2,10 +2,12 @@
 
 Fresh pages cost more than most kernels do: the system must map and clear each one. So large blocks come from NumPy,
 which asks for huge pages, and a block that no tensor refers to any more is used again.
+
+The pool has no lock, so a fork or a KeyboardInterrupt cannot leave one held. Its list is replaced whole, never edited:
+if two threads do so at once, a block at worst leaves the pool and is freed with its last tensor.
 """
 
 import math
-import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +19,6 @@ _SMALL = 2**14  # floats; the C library recycles these well enough
 # What may lie idle while a new block is mapped.
 _IDLE_FLOATS = 2**26
 
-_lock = threading.Lock()
 _blocks: list[tuple[int, int, torch.UntypedStorage]] = []  # size, handle, storage; smallest first
 _users = torch._C._storage_Use_Count
 
@@ -32,34 +33,36 @@ def permanent(*shape: int) -> Tensor:
 
 def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
     """Return an uninitialised tensor. `strides`, if given, must describe a dense layout."""
+    global _blocks
     count = math.prod(shape)
     if count < _SMALL:
         return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
-    with _lock:
-        free = (block for size, handle, block in _blocks if count <= size <= 4 * count and _users(handle) == 1)
-        storage = next(free, None)
-        if storage is None:
-            _release(_IDLE_FLOATS)
-            storage = permanent(count).untyped_storage()
-            _blocks.append((count, storage._cdata, storage))
-            _blocks.sort()
-        return _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
+    for size, handle, storage in _blocks:
+        if count <= size <= 4 * count and _users(handle) == 1:
+            tensor = _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
+            if _users(handle) == 2:  # Otherwise another thread has claimed it too.
+                return tensor
+    _release(_IDLE_FLOATS)
+    storage = permanent(count).untyped_storage()
+    tensor = _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
+    _blocks = sorted([*_blocks, (count, storage._cdata, storage)])
+    return tensor
 
 
 def trim(generous: bool) -> None:
     """Give idle blocks back to the system, the largest first."""
-    with _lock:
-        _release(_IDLE_FLOATS if generous else _IDLE_FLOATS // 8)
+    _release(_IDLE_FLOATS if generous else _IDLE_FLOATS // 8)
 
 
 def _release(keep: int) -> None:
+    global _blocks
     idle, kept = 0, []
     for block in _blocks:
         free = _users(block[1]) == 1
         idle += block[0] * free
         if not free or idle <= keep:
             kept.append(block)
-    _blocks[:] = kept
+    _blocks = kept
 
 
 with torch.inference_mode(False):

@@ -1,7 +1,11 @@
 """Compile a kernel, and run it on torch's threads, so that there is one pool and `torch.set_num_threads` rules it."""
 
+import contextlib
 import ctypes
+import logging
+import os
 import struct
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,11 +19,33 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels.simd import INT
-from stepfold.backends.tracing import LOCK
 from stepfold.base.tensors import address, text_digest
+from stepfold.errors import summarise
 
 _SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
 _SOURCES = text_digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])[:12]
+_FORK_WAIT_SECONDS = 60
+
+_lock = threading.RLock()
+
+
+def _before_fork() -> None:
+    """Let a compilation in another thread finish. A child would find Numba's and LLVM's own locks held for ever."""
+    _lock.acquire(timeout=_FORK_WAIT_SECONDS)
+
+
+def _release_if_held() -> None:
+    with contextlib.suppress(RuntimeError):
+        _lock.release()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_release_if_held, after_in_child=_after_fork_in_child)
 
 
 @cache
@@ -46,12 +72,25 @@ class Kernel:
 
     def compile(self) -> int:
         if self._compiled is None:
-            with LOCK:
-                try:
-                    self._compiled = numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(self._function)
-                except Exception:  # Numba's cache is damaged, or there is nowhere to write it.
-                    self._compiled = numba.cfunc(_SIGNATURE, error_model="numpy")(self._function)
+            try:
+                with _lock:
+                    # Another thread may have got here first, and be running the code that it compiled.
+                    self._compiled = self._compiled or self._build()
+            except KeyboardInterrupt:
+                _release_if_held()  # It can arrive between the end of the block and the release.
+                raise
         return int(self._compiled.address)
+
+    def _build(self) -> Any:
+        try:
+            return numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(self._function)
+        except Exception as error:  # Numba's cache is damaged, or there is nowhere to write it.
+            logging.getLogger("stepfold").warning(
+                "Compiling the kernel %s without Numba's cache (%s). Set NUMBA_CACHE_DIR to an empty, writable folder.",
+                self._function.__name__,
+                summarise(error),
+            )
+            return numba.cfunc(_SIGNATURE, error_model="numpy")(self._function)
 
     def __call__(self, threads: int, *arguments: int) -> None:
         context = struct.pack(f"{len(arguments) + 1}q", threads, *arguments)
