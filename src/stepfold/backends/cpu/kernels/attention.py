@@ -2,9 +2,11 @@
 
 Scores are held transposed, a panel of queries across, so that the softmax needs no sum along a vector. Before that,
 keys that the mask excludes are dropped, and a run of equal keys (padding) becomes one, counted as often as it occurs.
+As in ATen, a NaN or an infinity reaches the result even from behind the mask, so a head that has one keeps every key.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from stepfold.backends.cpu.kernels.simd import (
     exp,
     fma,
     helper,
+    lane_sum,
     load,
     maximum,
     prefetch,
@@ -32,6 +35,8 @@ from stepfold.backends.cpu.kernels.simd import (
 _KEYS = 16 * ROWS  # scored at a time
 # A score this far below the best has a weight of exactly zero in single precision.
 _UNDERFLOW = 110
+# Peaks start here, so that a score of minus infinity gets a weight of zero even when it is the best so far.
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, prune: bool) -> Tensor:
@@ -41,7 +46,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     bias, reach = (0, 0, 0, 0), math.inf
     if mask is not None:
         if mask.dtype is torch.bool:
-            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -math.inf)
+            mask = torch.where(mask, 0.0, -math.inf).float()
         elif prune:  # A finite mask, such as -10000, excludes a key only if no score can make up for it.
             reach = _UNDERFLOW + 2 * abs(scale) * depth * float(query.abs().amax() * key.abs().amax())
         mask = mask.expand(batch, heads, 1, keys)
@@ -86,39 +91,60 @@ def _copy_transposed(source: int, source_step: int, target: int, target_step: in
 
 
 @helper
-def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int, ...]) -> int:
-    """Copy one head's keys, values and biases side by side, with their multiplicities. Return how many remain."""
+def _squares(source: int, count: int) -> Any:
+    """Return a vector whose sum is finite unless some value is not, or is large enough to overflow in a product."""
+    total = splat(0)
+    if count < LANES:
+        for i in range(count):
+            total = fma(splat(read(source + i)), splat(read(source + i)), total)
+        return total
+    last = load(source + count - LANES)
+    for i in range((count - 1) // LANES):
+        value = load(source + i * LANES)
+        total = fma(value, value, total)
+    return fma(last, last, total)
+
+
+@helper
+def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int, ...], drop: bool) -> int:
+    """Copy one head's keys, values and biases side by side, with their multiplicities. Return how many remain.
+
+    With `drop`, leave out what the mask excludes, and return 0 if that is everything or is not all finite.
+    """
     key, key_step, value, value_step, mask, mask_step = sources
     keys, depth, width, prune, reach = sizes
     kept_keys, kept_values, biases, counts = targets
     best = -math.inf
-    for j in range(keys if mask else 0):
+    for j in range(keys if mask and unbits(reach) < math.inf else 0):
         best = max(best, read(mask + j * mask_step))
-    kept = 0
+    kept, dropped = 0, splat(0)
     for j in range(keys):
-        for d in range(0, max(depth, width), LINE):  # Rows are too far apart for the processor to foresee.
-            prefetch(key + (j + 8) * key_step + d)
-            prefetch(value + (j + 8) * value_step + d)
+        source, values = key + j * key_step, value + j * value_step
         bias = read(mask + j * mask_step) if mask else 0.0
-        if bias == -math.inf or bias < best - unbits(reach):
+        if drop and (bias == -math.inf or bias < best - unbits(reach)):
+            dropped = dropped + (_squares(source, depth) + _squares(values, width))
             continue
-        source = key + j * key_step
+        for d in range(0, max(depth, width), LINE):  # Rows are too far apart for the processor to foresee.
+            prefetch(source + 8 * key_step + d)
+            prefetch(values + 8 * value_step + d)
         same = 0
         if prune and kept and bias == read(biases + kept - 1):
             while same < depth and read(source + same) == read(kept_keys + (kept - 1) * depth + same):
                 same += 1
-        if same < depth:
+        if same < depth or not lane_sum(_squares(values, width)) < math.inf:
             _copy(source, kept_keys + kept * depth, depth)
-            _copy(value + j * value_step, kept_values + kept * width, width)
+            _copy(values, kept_values + kept * width, width)
             write(biases + kept, bias)
             write(counts + kept, 1)
             kept += 1
         else:
             total = kept_values + (kept - 1) * width
-            for d in range(width):
-                write(total + d, read(total + d) + read(value + j * value_step + d))
+            for d in range(0, width - LANES + 1, LANES):
+                store(total + d, load(total + d) + load(values + d))
+            for d in range(width - width % LANES, width):
+                write(total + d, read(total + d) + read(values + d))
             write(counts + kept - 1, read(counts + kept - 1) + 1)
-    return kept
+    return kept if lane_sum(dropped) < math.inf else 0
 
 
 @helper
@@ -163,27 +189,30 @@ def _attend(begin: int, end: int, context: int) -> None:
             gathered, shared = item // blocks, head // sharing
             key, value = k[0] + n * k[1] + shared * k[2], v[0] + n * v[1] + shared * v[2]
             sources = (key, k[3], value, v[3], m[0] + n * m[1] + head * m[2], m[3])
-            kept = _gather(sources, sizes, (kept_keys, kept_values, biases, counts))
+            targets = (kept_keys, kept_values, biases, counts)
+            kept = _gather(sources, sizes, targets, True) or _gather(sources, sizes, targets, False)
         count = min(PANEL, queries - first)
         vectors = (count + LANES - 1) // LANES
-        for j in range(0, (depth + width) * PANEL, LANES):
+        for j in range(0, depth * PANEL if count < PANEL else 0, LANES):
             store(panel + j, splat(0))
         _copy_transposed(q[0] + n * q[1] + head * q[2] + first * q[3], q[3], panel, PANEL, count, depth)
         for j in range(0, depth * PANEL, LANES):
             store(panel + j, load(panel + j) * splat(unbits(scale)))
         for j in range(0, PANEL, LANES):
-            store(peaks + j, splat(-math.inf))
+            store(peaks + j, splat(_LOWEST))
             store(totals + j, splat(0))
 
         for start in range(0, kept, _KEYS):
             length = min(_KEYS, kept - start)
             multiply(length, vectors, depth, kept_keys + start * depth, depth, 1, panel, PANEL, scores, 0, 0)
+            summed = width if start else 0
             for j in range(0, vectors * LANES, LANES):
-                _soften(scores + j, length, biases + start, counts + start, peaks + j, totals + j, sums + j, width)
-            multiply(width, vectors, length, kept_values + start * width, 1, width, scores, PANEL, sums, 1, 0)
+                _soften(scores + j, length, biases + start, counts + start, peaks + j, totals + j, sums + j, summed)
+            multiply(width, vectors, length, kept_values + start * width, 1, width, scores, PANEL, sums, start, 0)
 
-        for j in range(0, vectors * LANES if kept else 0, LANES):  # With no keys at all, torch gives zeros too.
-            inverse = splat(1) / load(totals + j)
+        for j in range(0, vectors * LANES, LANES):
+            # The best key has a weight of 1. If none has any weight, torch gives zeros too.
+            inverse = splat(1) / maximum(splat(0.5), load(totals + j))
             for place in range(sums + j, sums + width * PANEL, PANEL):
                 store(place, load(place) * inverse)
         _copy_transposed(sums, PANEL, out + ((n * queries + first) * heads + head) * width, heads * width, width, count)

@@ -57,16 +57,18 @@ def _combine_runs(begin: int, end: int, context: int) -> None:
     size = channels // groups
     for item in range(batch * groups * begin // threads, batch * groups * end // threads):
         n, first = item // groups, item % groups * size
-        total = squares = 0.0
+        origin, total, squares = 1.0 * read(x + n * pixels * channels + first), 0.0, 0.0
         for run in range(runs):
             count, totals = min(_RUN, pixels - run * _RUN), sums + 2 * (n * runs + run) * channels
             for c in range(first, first + size):
-                pivot, part = 1.0 * read(x + (n * pixels + run * _RUN) * channels + c), 1.0 * read(totals + c)
+                pivot, part = read(x + (n * pixels + run * _RUN) * channels + c) - origin, 1.0 * read(totals + c)
                 total += count * pivot + part
                 squares += (count * pivot + 2 * part) * pivot + read(totals + channels + c)
-        mean = total / (pixels * size)
-        inverse = 1 / math.sqrt(abs(squares / (pixels * size) - mean * mean) + unbits(epsilon))
+        drift = total / (pixels * size)
+        mean, inverse = origin + drift, 1 / math.sqrt(abs(squares / (pixels * size) - drift * drift) + unbits(epsilon))
+        if total == 0 and squares == 0:  # A flat group becomes its bias, not the difference of two huge products.
+            inverse *= 0
         for c in range(first, first + size):
-            scale = inverse * (read(weight + c) if weight else 1.0)
-            write(norm + 2 * n * channels + c, scale)
+            write(norm + 2 * n * channels + c, inverse * (read(weight + c) if weight else 1.0))
+            scale = read(norm + 2 * n * channels + c)  # The shift must cancel the scale as it was rounded.
             write(norm + (2 * n + 1) * channels + c, (read(bias + c) if bias else 0.0) - mean * scale)

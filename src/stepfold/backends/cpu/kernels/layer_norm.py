@@ -31,17 +31,21 @@ def layer_norm(
 def _layer_norm(begin: int, end: int, context: int) -> None:
     threads, x, spacing, rows, width, weight, epsilon = unpack(context, 0, 7)
     epilogue = unpack(context, 7, 10)
+    share = 1 / width
     for row in range(rows * begin // threads, rows * end // threads):
         source, target = x + row * spacing, epilogue[0] + row * width
-        total = squares = splat(0)
-        for c in range(0, width, LANES):
-            total = total + load(source + c)
-        mean = splat(lane_sum(total) / width)
+        odd, rest, squares = width // LANES % 2, splat(0), splat(0)
+        total = load(source) if odd else splat(0)
+        for c in range(odd * LANES, width, 2 * LANES):  # In pairs, which halves the chain of additions.
+            total = total + (load(source + c) + load(source + c + LANES))
+        mean = splat(lane_sum(total) * share)
         for c in range(0, width, LANES):
             centred = load(source + c) - mean
-            squares = fma(centred, centred, squares)
-        scale = splat(1 / math.sqrt(lane_sum(squares) / width + unbits(epsilon)))
+            rest, squares = rest + centred, fma(centred, centred, squares)
+        # What rounding left of the mean. In a flat row it is all that there is, and the scale would magnify it.
+        drift = lane_sum(rest) * share
+        scale = splat(1 / math.sqrt(abs(lane_sum(squares) * share - drift * drift) + unbits(epsilon)))
         for c in range(0, width, LANES):
-            value = (load(source + c) - mean) * scale
+            value = (load(source + c) - mean - splat(drift)) * scale
             store(target + c, value * load(weight + c) if weight else value)
         finish(target, row, 1, 0, width // LANES, epilogue)

@@ -102,8 +102,11 @@ def _linear(begin: int, end: int, context: int) -> None:
         count = (rows if block == blocks - 1 else rows * (block + 1) // blocks & ~1) - first
         if halve and block != summed:
             summed, half = block, count // 2 * strassen.sum_rows(x + first * spacing, spacing, count // 2, depth, sums)
+        out = 0
         if half:
             out = strassen.multiply_pair(x + first * spacing, spacing, half, depth, sums, weight + start * depth)
+            half = half if out else 0  # The block's other panels would probably be done twice too.
+        if out:
             _write_panel(out, first, 2 * half, start, VECTORS, epilogue)
             _write_panel(out + 2 * half * PANEL, first, 2 * half, start + PANEL, VECTORS, epilogue)
             first, count = first + 2 * half, count - 2 * half

@@ -170,6 +170,17 @@ def maximum(emit: Emitter, a: Any, b: Any) -> Any:
     return emit.choose(">", a, b, a, b)
 
 
+@instruction(vector, vector, vector)
+def minimum(emit: Emitter, a: Any, b: Any) -> Any:
+    """The second operand wins if either is NaN."""
+    return emit.choose("<", a, b, a, b)
+
+
+@instruction(vector, vector, vector)
+def zero_below(emit: Emitter, a: Any, size: Any) -> Any:
+    return emit.choose("<", emit.call("fabs", a), size, emit.splat(0), a)
+
+
 @instruction(vector, vector)
 def absolute(emit: Emitter, a: Any) -> Any:
     return emit.call("fabs", a)
@@ -189,8 +200,10 @@ def _across(combine: Callable[[Emitter, Any, Any], Any]) -> Any:
 lane_sum = _across(lambda emit, a, b: emit.builder.fadd(a, b))
 lane_max = _across(lambda emit, a, b: emit.choose(">", a, b, a, b))
 
-# Beyond this, results are flushed to zero or held, which keeps slow subnormal numbers out of the products.
-_EXP_RANGE = 80
+# Below this, results are flushed to zero, which keeps slow subnormal numbers out of the products.
+_EXP_LOWEST = -80
+# Arguments are held at this, which gives infinity: SiLU divides by the result, and must reach zero for any input.
+_EXP_HIGHEST = 128 * math.log(2)
 _LN2_HIGH = 355 / 512
 # A Chebyshev fit of degree five on the reduced range, good to 1e-7.
 _EXP_SERIES = Chebyshev.interpolate(np.exp, 5, [-math.log(2) / 2, math.log(2) / 2]).convert(kind=Polynomial).coef
@@ -198,7 +211,7 @@ _EXP_SERIES = Chebyshev.interpolate(np.exp, 5, [-math.log(2) / 2, math.log(2) / 
 
 @instruction(vector, vector)
 def exp(emit: Emitter, x: Any) -> Any:
-    builder, top = emit.builder, emit.splat(_EXP_RANGE)
+    builder, top = emit.builder, emit.splat(_EXP_HIGHEST)
     held = emit.choose("<", top, x, top, x)
     # Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
     magic = emit.splat(1.5 * 2**23 + 127)
@@ -210,7 +223,7 @@ def exp(emit: Emitter, x: Any) -> Any:
     for coefficient in _EXP_SERIES[-2::-1]:
         series = emit.fma(series, rest, emit.splat(coefficient))
     scale = builder.bitcast(builder.shl(builder.bitcast(shifted, _BITS), _BITS([23] * LANES)), VECTOR)
-    return emit.choose("<", x, emit.splat(-_EXP_RANGE), emit.splat(0), builder.fmul(series, scale))
+    return emit.choose("<", x, emit.splat(_EXP_LOWEST), emit.splat(0), builder.fmul(series, scale))
 
 
 @instruction(types.void, types.int64, types.int64, types.int64, types.int64)

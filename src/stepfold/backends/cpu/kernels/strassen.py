@@ -2,7 +2,12 @@
 
 The halves are a block's upper and lower rows, the first and second half of the inputs, and two neighbouring panels.
 Sums of weights are formed a slice at a time in cache, so they take no memory.
+
+The method mixes rows with rows and columns with columns, so that one takes on another's rounding, or its NaN. Rows are
+compared beforehand and columns afterwards, and where either differ too much the caller uses the plain product.
 """
+
+import math
 
 from stepfold.backends.cpu.kernels.product import multiply
 from stepfold.backends.cpu.kernels.simd import (
@@ -12,8 +17,10 @@ from stepfold.backends.cpu.kernels.simd import (
     fma,
     helper,
     lane_max,
+    lane_sum,
     load,
     maximum,
+    minimum,
     splat,
     store,
 )
@@ -21,6 +28,8 @@ from stepfold.backends.cpu.kernels.simd import (
 _DEPTH = 256
 # A row takes on the rounding of the row that it is paired with, so the two must be within this factor in size.
 _BALANCE = 16
+# A column takes on the rounding of the seven products, so they may be at most this factor larger than it is.
+_CANCELLATION = 256
 
 
 def scratch_floats(rows: int, depth: int) -> int:
@@ -59,7 +68,10 @@ def _add(first: int, sign: float, second: int, count: int, target: int) -> int:
 
 @helper
 def multiply_pair(x: int, spacing: int, half: int, depth: int, sums: int, weight: int) -> int:
-    """Multiply by the two panels at `weight`. Return the address of the results, one panel's rows after the other's."""
+    """Multiply by the two panels at `weight`. Return the address of the results, one panel's rows after the other's.
+
+    Return 0 if they cannot be trusted.
+    """
     middle = depth // 2
     row, size = middle + LANES, half * PANEL
     step, out = row * half, sums + 5 * row * half
@@ -83,10 +95,26 @@ def multiply_pair(x: int, spacing: int, half: int, depth: int, sums: int, weight
             half, v, n, a11, spacing, 1, _add(b12, -1.0, b22, count, mixed), PANEL, out + 2 * size, k, b12 + onward
         )
         multiply(half, v, n, s + 2 * step, row, 1, b22, PANEL, out + 4 * size, k, b22 + onward)
-    for i in range(out, out + size, LANES):
-        m1, m2, m3, m4, m5 = load(i), load(i + size), load(i + 2 * size), load(i + 3 * size), load(i + 4 * size)
-        store(i, m1 + m4 - m5 + load(i + 6 * size))
-        store(i + size, m2 + m4)
-        store(i + 2 * size, m3 + m5)
-        store(i + 3 * size, m1 - m2 + m3 + load(i + 5 * size))
-    return out
+    return out if _combine(out, size) else 0
+
+
+@helper
+def _combine(out: int, size: int) -> bool:
+    """Turn the seven products into the four quarters. Tell whether all is finite and no column is lost in rounding."""
+    for start in range(out, out + PANEL, LANES):
+        products = left = right = splat(0)
+        for i in range(start, start + size, PANEL):
+            m1, m2, m3, m4 = load(i), load(i + size), load(i + 2 * size), load(i + 3 * size)
+            m5, m6, m7 = load(i + 4 * size), load(i + 5 * size), load(i + 6 * size)
+            c11, c21, c12, c22 = m1 + m4 - m5 + m7, m2 + m4, m3 + m5, m1 - m2 + m3 + m6
+            store(i, c11)
+            store(i + size, c21)
+            store(i + 2 * size, c12)
+            store(i + 3 * size, c22)
+            # Every input and every weight goes into one of these three.
+            products = products + fma(m1, m1, fma(m6, m6, m7 * m7))
+            left, right = fma(c11, c11, fma(c21, c21, left)), fma(c12, c12, fma(c22, c22, right))
+        excess = products - splat(_CANCELLATION**2) * minimum(left, right)
+        if not (lane_sum(products) < math.inf and lane_max(excess) <= 0):
+            return False
+    return True

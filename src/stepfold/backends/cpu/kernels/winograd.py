@@ -33,6 +33,19 @@ class Scheme:
     def tile(self) -> int:
         return len(self.outputs)
 
+    @property
+    def windows(self) -> np.ndarray:
+        """(tile, patch): how many of an output's three taps read each pixel of the patch."""
+        pixels = np.arange(self.tile)[:, None] + np.arange(3)
+        return np.eye(self.patch)[(pixels + 1) // 2 if self.upsamples else pixels].sum(axis=1)  # type: ignore[no-any-return]
+
+    @property
+    def taps(self) -> np.ndarray:
+        """(3, points): undoes G, from its first two rows and its last."""
+        inverse, chosen = np.zeros(self.weights.T.shape), [0, 1, -1]
+        inverse[:, chosen] = np.linalg.inv(self.weights[chosen])
+        return inverse
+
 
 def _toom_cook(*roots: float) -> Scheme:
     """Interpolate at the roots and at infinity."""
@@ -122,3 +135,4 @@ def _transform(field: str) -> Any:
 
 
 transform_input, transform_weights, transform_output = map(_transform, ("inputs", "weights", "outputs"))
+sum_windows, restore_weights = map(_transform, ("windows", "taps"))
