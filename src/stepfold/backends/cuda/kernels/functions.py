@@ -47,7 +47,9 @@ def rms_norm(x, inside, width, eps):
 
 @triton.jit
 def layer_norm(x, inside, width, eps):
-    return rms_norm(x - row_sum(x, inside) / width, inside, width, eps)
+    centred = x - row_sum(x, inside) / width
+    # What rounding left of the mean goes too. In a flat row it is all that there is, and the scale would magnify it.
+    return rms_norm(centred - row_sum(centred, inside) / width, inside, width, eps)
 
 
 @triton.jit
