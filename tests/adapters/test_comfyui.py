@@ -268,6 +268,29 @@ def test_wrappers_run_at_every_step_and_see_what_the_network_wrote(nodes, model,
     assert seen == [(1, [2, 6, 8])] * 2 * STEPS
 
 
+class Counter:
+    steps = 0
+
+
+def test_a_wrappers_state_among_the_options_costs_nothing_until_a_patch_reads_it(nodes, model, fast):
+    def wrapper(executor, *args):
+        args[-1]["counter"].steps += 1
+        return executor(*args)
+
+    members = dict(vars(Counter))
+    fast, plain = (item.with_options(counter=Counter()) for item in (fast, model))
+    for patcher in (fast, plain):
+        patcher.add_wrapper_with_key("diffusion_model", "count", wrapper)
+    agree(nodes, fast, plain, 12, steps=12)
+    assert rows(nodes, model=fast)["diffusion_model"]["dry_calls"] <= 2
+
+    def patch(h, options):
+        return h * (options["counter"].steps > 20)
+
+    agree(nodes, patched(fast, patch), patched(plain, patch), 12, steps=12)
+    assert vars(Counter) == members
+
+
 def test_an_object_patch_is_told_apart_by_its_settings(nodes, model, fast):
     layer = model.model.diffusion_model.query
     for factor in (2.0, 2.0001):

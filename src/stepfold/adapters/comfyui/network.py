@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
 
-from torch import Tensor, nn
+from torch import nn
 
 from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.capture.guards import Wrapper
@@ -41,20 +41,6 @@ class Request:
     def divided(self, passed: dict[str, Any], aside: dict[str, Any]) -> "Request":
         given = self.kwargs.get(OPTIONS) is self.options
         return replace(self, kwargs=self.kwargs | {OPTIONS: passed}, aside=aside) if given else self
-
-    def for_engines(self) -> "Request":
-        """Describe by numbers the two options that are new in every request, so that it costs only a dry run.
-
-        As arguments, new identifiers would need new guards, and a schedule of another length a new check. The network
-        still gets the real ones. Code that computes with the schedule is followed by a dry run at every call.
-        """
-        names, schedule = self.options.get("uuids"), self.options.get("sample_sigmas")
-        described: dict[str, Any] = {}
-        if type(names) is list and all(type(name) is UUID for name in names):
-            described["uuids"] = tuple(name.int for name in names)
-        if isinstance(schedule, Tensor):
-            described["sample_sigmas"] = (*schedule.shape, schedule.dtype, schedule.device)
-        return self.divided(self.options | described, {key: self.options[key] for key in described})
 
     def answer(self, network: "Network", call: Callable[..., Answer]) -> Any:
         """Call something that stands for the network, and leave the options as the network would have."""

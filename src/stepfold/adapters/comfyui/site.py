@@ -12,6 +12,7 @@ from torch import nn
 from stepfold.adapters.comfyui.files import Export, File
 from stepfold.adapters.comfyui.network import Network, Request, forget_logs
 from stepfold.adapters.comfyui.operations import StandardOperations
+from stepfold.adapters.comfyui.options import Bystanders
 from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.base.libraries import execution_device
 from stepfold.base.lru import LRU
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 class _Stage(Stage):
     """Other branches share the network, so its layers have stages, and standard operations, only during a call."""
 
-    __slots__ = ("_layers", "_on_cpu", "_standard", "network")
+    __slots__ = ("_bystanders", "_layers", "_network", "_on_cpu", "_standard")
 
     def __init__(self, request: Request, options: Options, tally: StageReport, layer_tally: StageReport) -> None:
         module = request.module
@@ -36,8 +37,8 @@ class _Stage(Stage):
         # On a GPU, torch's own backends gain from ComfyUI's fused kernels.
         wanted = self._on_cpu or options.backend not in ("auto", "torch")
         self._standard = StandardOperations(module, tally.retreats) if wanted else None
-        self.network = Network(module, request.method, self._standard)
-        super().__init__(self.network, "forward", tally.name, options)
+        self._network, self._bystanders = Network(module, request.method, self._standard), Bystanders()
+        super().__init__(self._network, "forward", tally.name, options)
         self.tally, self._layers = tally, list[Stage]()
         modest = replace(options, backend="torch", memory="low", skip=options.skip | {"reuse"})
         for name, (layer, method) in install.sites(module):
@@ -45,10 +46,14 @@ class _Stage(Stage):
                 self._layers.append(stage := Stage(layer, method, name, modest))
                 stage.tally = layer_tally
 
+    def serve(self, request: Request) -> Any:
+        return self._bystanders.set_aside(request).answer(self._network, self)
+
     def _run_recorded(self, recorder: Recorder) -> Any:
-        # The layers count their calls, which tells a loop over frames. A call that follows a recording is none.
         standard = self._standard.applied(recorder) if self._standard else contextlib.nullcontext()
-        with standard, self._with_layers(not recorder.following):
+        watched = self._bystanders.watched(self._network.aside.options, recorder.profile)
+        # The layers count their calls, which tells a loop over frames. A call that follows a recording is none.
+        with standard, watched, self._with_layers(not recorder.following):
             return super()._run_recorded(recorder)
 
     def _run_original(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,4 +124,4 @@ class Site:
         key = request.module, request.method
         stage = self._stages.get(key)
         stage = stage or self._stages.put(key, _Stage(request, self._options, self._tally, self._layer_tally))
-        return request.for_engines().answer(stage.network, stage)
+        return stage.serve(request)
