@@ -43,9 +43,9 @@ def overhead() -> None:
 
 
 def _overhead(model: Any, inputs: Callable[[], tuple[Any, ...]], repeats: int) -> float:
-    for _ in range(4):
+    for _ in range(20):
         model(*inputs())
-    choices, spent, times = model.forward.tuner.latest.plan.choices.values(), [], []
+    choices, spent, times = model.forward.router.latest.choices, [], []
     for choice in choices:
         choice.count = spent.append
     for _ in range(repeats):

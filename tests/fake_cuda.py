@@ -41,7 +41,10 @@ class CUDAGraph(TorchDispatchMode):
         self.operations = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function is torch.ops.aten._local_scalar_dense.default:
+        masked = function is torch.ops.aten.index.Tensor and any(
+            i is not None and i.dtype is torch.bool for i in args[1]
+        )
+        if masked or function is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         self.operations.append((function, args, kwargs or {}, function(*args, **kwargs or {})))
         return self.operations[-1][-1]

@@ -20,6 +20,10 @@ class StageError(StepfoldError):
     """A stage that cannot be captured, or whose engine failed its check."""
 
 
+class MismatchError(StageError):
+    """An engine's result is not the original's."""
+
+
 class FallbackWarning(UserWarning):
     """A stage runs its original code."""
 

@@ -37,7 +37,7 @@ def test_graph_replays_take_new_tensors_and_leave_old_results_alone(graphs):
 
 
 def test_an_engine_that_waits_for_the_host_runs_without_a_graph(graphs):
-    fast, reference = pair(Function(lambda m, x: m.layer(x)[:, x[0].abs() >= 0]), backend="torch")
+    fast, reference = pair(Function(lambda m, x: m.layer(x)[:, x[0].abs() >= 0] * 2), backend="torch")
     for x in torch.randn(3, 2, 8):
         agree(fast, reference, lambda model, x=x: model(x))
     assert only(fast).provider == "CUDA"

@@ -8,6 +8,10 @@ from helpers import Function, agree, only, pair
 from torch import nn
 from torch.nn import functional as F
 
+import stepfold
+from stepfold.base import torch_private
+from stepfold.capture.selftest import recorder_fault
+
 VIEWS = (
     lambda x: x.t(),
     lambda x: x[1:],
@@ -157,4 +161,50 @@ def test_sizes_that_differ_between_recordings_become_one_graph(backend):
     for height, width in ((4, 6), (5, 9), (7, 7), (12, 3), (4, 6)):
         for x in torch.randn(2, 2, 8, height, width):
             agree(fast, twin, lambda model, x=x: model(x))
-    assert (only(fast).builds, only(fast).checks) == (3, 4)  # The first size, then a part that reads only sizes, and the step
+    assert (only(fast).builds, only(fast).checks) == (
+        3,
+        4,
+    )  # The first size, then a part that reads only sizes, and the step
+
+
+def test_a_cache_by_address_is_not_taken_for_one_by_size():
+    def body(m, x):
+        return m.layer(x) + m.cache.setdefault(id(x), x.cos())
+
+    fast, twin = pair(Function(body, cache={}))
+    inputs = list(torch.randn(3, 2, 8))
+    for x in [inputs[0]] * 4 + inputs * 2:
+        torch.testing.assert_close(fast(x), twin(x))
+    assert only(fast).engine_calls == 10
+
+
+def test_a_generator_made_inside_starts_afresh():
+    fast, twin = pair(Function(lambda m, x: m.layer(x) + torch.rand(8, generator=torch.Generator())))
+    for x in torch.randn(6, 2, 8):
+        agree(fast, twin, lambda model, x=x: model(x))
+
+
+def test_a_label_on_an_input_is_read():
+    fast, twin = pair(Function(lambda m, x: m.layer(x) * x.gain))
+    for gain in (2, 2, 2, 2, 3):
+        x = torch.randn(2, 8)
+        x.gain = gain
+        agree(fast, twin, lambda model, x=x: model(x))
+
+
+def test_a_branch_is_tested_before_what_it_protects():
+    def body(m, x, row):
+        return m.layer(x) * (x[row].sum().sign().item() if row < len(x) else 5)
+
+    fast, twin = pair(Function(body))
+    for row in (0, 0, 0, 0, 7):
+        agree(fast, twin, lambda model, row=row: model(torch.ones(2, 8), torch.tensor([row])))
+
+
+def test_a_changed_private_interface_leaves_the_original_running(monkeypatch):
+    monkeypatch.setattr(torch_private, "below_autograd", torch_private._C.no_such_guard)
+    monkeypatch.setattr("stepfold.runtime.router.recorder_fault", recorder_fault.__wrapped__)
+    fast, twin = pair(nn.Linear(8, 8), strict=False)
+    x = torch.randn(2, 8)
+    with pytest.warns(stepfold.FallbackWarning, match="cannot record calls on torch"):
+        assert torch.equal(fast(x), twin(x))

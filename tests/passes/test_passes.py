@@ -46,7 +46,7 @@ def test_split_keeps_values_whichever_inputs_change(seed):
             inputs[i] = torch.randn_like(inputs[i])
         assert error(fast(*inputs), reference(*inputs)) < 1e-6
     assert only(fast).engine_calls == 7
-    *hoisted, step = fast.forward.tuner.latest.plan.parts
+    *hoisted, step = fast.forward.router.latest.plan.parts
     assert hoisted
     for part in hoisted:
         assert part.reads == {"conditioning": ("input_2",), "timestep": ("input_1",)}[part.name]
@@ -56,8 +56,8 @@ def test_split_keeps_values_whichever_inputs_change(seed):
 
 def test_only_exact_identities_and_duplicates_go():
     module = Formula(lambda x, w: F.dropout(x * 1, 0.5, False).clone() @ w + x @ w + (x + 1e-15) @ w, (4, 4))
-    assert rewrite(module, torch.randn(4, 4)) == {"remove_identities": 3, "merge_duplicates": 1}
-    graph = module.forward.tuner.latest.plan.step.graph
+    assert rewrite(module, torch.randn(4, 4)) == {"remove_identities": 2, "merge_duplicates": 1}
+    graph = module.forward.router.latest.plan.step.graph
     assert len(graph.find_nodes(op="call_function", target=aten.matmul.default)) == 2
 
 

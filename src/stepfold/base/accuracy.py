@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepfold.errors import StageError
+from stepfold.errors import MismatchError
 
 # Relative L2. The half types get about twenty times their unit roundoff: a deep network in half precision is itself
 # some ten roundoffs away from the exact answer, so two right implementations differ by that much.
@@ -39,10 +39,10 @@ def check(actual: Sequence[Tensor], expected: Sequence[Tensor], limit: float) ->
     """Return the worst error among an engine's results, or raise if they will not do."""
     kinds = [[(tuple(t.shape), t.dtype, t.device) for t in tensors] for tensors in (actual, expected)]
     if kinds[0] != kinds[1]:
-        raise StageError(f"the engine gave {kinds[0]} where the original gave {kinds[1]}")
+        raise MismatchError(f"the engine gave {kinds[0]} where the original gave {kinds[1]}")
     error = max(map(relative_error, actual, expected), default=0.0)
     if error > limit:
-        raise StageError(f"the engine differs from the original by {error:.1e}, over the limit of {limit:.0e}")
+        raise MismatchError(f"the engine differs from the original by {error:.1e}, over the limit of {limit:.0e}")
     return error
 
 

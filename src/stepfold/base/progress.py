@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator
 
 from tqdm import tqdm
+
+from stepfold.base.timing import Stopwatch
 
 
 def tell(text: str, shown: bool) -> None:
@@ -15,9 +16,9 @@ def tell(text: str, shown: bool) -> None:
 
 
 @contextlib.contextmanager
-def announce(title: str, shown: bool) -> Iterator[None]:
+def announce(title: str, shown: bool) -> Iterator[Stopwatch]:
     """Write a line before and after a block."""
-    start = time.perf_counter()
     tell(f"{title}...", shown)
-    yield
-    tell(f"{title} took {time.perf_counter() - start:.1f} s", shown)
+    with Stopwatch() as watch:
+        yield watch
+    tell(f"{title} took {watch.seconds:.1f} s", shown)

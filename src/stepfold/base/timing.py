@@ -10,6 +10,9 @@ from torch import Tensor
 
 _TURN_CALLS, _TURN_SECONDS = 5, 0.05
 
+# For a hot path that times only the host, where a `Stopwatch` would cost too much.
+now = time.perf_counter
+
 
 def _accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
     return {tensor.device for tensor in tensors if not tensor.is_cpu}

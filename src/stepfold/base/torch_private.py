@@ -10,13 +10,23 @@ from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-_C: Any = torch._C
+
+class _Bindings:
+    """`torch._C`, where a name that has gone fails when it is called: in a self-test, and not at import."""
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = found = getattr(torch._C, name, lambda *_, **__: getattr(torch._C, name))
+        return found
+
+
+_C: Any = _Bindings()
 
 # Storages. `weights.marks` also reads and writes the fields of the C++ object that a storage's id points to.
 
 # The address of a tensor's storage. Unlike `data_ptr`, it does not count as a write.
 storage_address: Callable[[Tensor], int] = _C._data_address
 storage_id_of: Callable[[Tensor], int] = _C._storage_address
+storage_users: Callable[[int], int] = _C._storage_Use_Count
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
@@ -123,7 +133,9 @@ def is_composite(op: Operation) -> bool:
 
 def run_composite(mode: Any, op: Operation, args: Any, kwargs: Any) -> Any:
     """From inside a dispatch mode, run a composite operation so that the mode sees its parts, under autocast if on."""
-    tensors = (item for group in args for item in (group if type(group) is list else [group]) if isinstance(item, Tensor))
+    tensors = (
+        item for group in args for item in (group if type(group) is list else [group]) if isinstance(item, Tensor)
+    )
     cast = _has_kernel(op, "AutocastCUDA" if any(tensor.is_cuda for tensor in tensors) else "AutocastCPU")
     with without_autocast() if cast else _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(_VIEWS):
         push_dispatch_mode(mode)
@@ -162,13 +174,33 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-# Tells whether Dynamo is looking at the frames that this thread enters, as inside a call of `torch.compile`'s result.
-compiles_frames: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+# None unless Dynamo is looking at the frames that this thread enters, as inside a call of `torch.compile`'s result.
+frame_compiler: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def skip_frames(*functions: Any) -> None:
-    """Have Dynamo start no graph at these functions. It still starts them at callees, and traces them from callers."""
+def skip_frame(function: Any, callees: bool) -> None:
+    """Have Dynamo start no graph at a function, and perhaps none at what it calls. A caller's graph can include it."""
     frames = _C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, strategy)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+
+
+def without_aliasing_check(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function outside the mode that AOTAutograd puts round a graph's first run, to inspect custom operators."""
+    count = dispatch_modes()
+    if not count or type(_C._get_dispatch_stack_at(count - 1)).__name__ != "_AnalyzeCustomOpInputOutputMode":
+        return function(*args)
+    mode = pop_dispatch_mode(None)
+    try:
+        return function(*args)
+    finally:
+        push_dispatch_mode(mode)
+
+
+def aot_backend(training: Callable[..., Any], inference: Callable[..., Any], decomposed: Any) -> Callable[..., Any]:
+    """Return a Dynamo backend that hands functional graphs, without the `decomposed` operations, to these compilers."""
+    from torch._decomp import get_decompositions
+    from torch._dynamo.backends.common import aot_autograd  # Dynamo takes a second to import.
+
+    table = get_decompositions(decomposed)
+    return aot_autograd(fw_compiler=training, inference_compiler=inference, decompositions=table)

@@ -1,8 +1,8 @@
 """Everything that the code of a call could read, with a test for change that takes microseconds.
 
-The walk starts from the module, the arguments, and the globals and closures of the functions that really ran. It has to
-come across each of those functions, and each tensor that they used. If it does not, or if it meets an object whose state
-is hidden in C, the guards are `opaque`: they cannot stand in for running the Python.
+The walk starts from the module, the arguments, and the globals and closures of the functions that really ran. It must
+come across each of those functions. If it does not, or if it meets an object whose state is hidden in C, the guards are
+`opaque`: they cannot stand in for running the Python.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dty
 _DESCRIPTORS = (types.FunctionType, property, staticmethod, classmethod, type)
 # They lead to every logger in the process, so only the attributes that the code names are followed.
 _BY_NAME = (logging.Logger, logging.Manager)
-_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_STANDARD = sysconfig.get_path("stdlib")
 _STATELESS = ("torch", "numpy", "typing", "types", "_abc", "builtins.code", "builtins.ellipsis", "builtins.NotImpl")
 _USES = {"__next__", "__getitem__", "__call__", "__float__", "__index__", "__bool__", "__len__"}
 _CACHED = type(cache(len))
@@ -57,6 +57,7 @@ class Guards:
         self.code, self.getters, self.opaque = dict(profile.code), set(profile.getters), ""
         self.seen: dict[int, Any] = {}
         self._names = {name for code in self.code.values() for name in _read(code)[0]}
+        self._strings = {item for code in self.code.values() for item in code.co_consts if type(item) is str}
         # torch itself uses contextlib to call a mode.
         self._unreached = {key: code for key, code in self.code.items() if code.co_filename != contextlib.__file__}
         self._pending, self._modules = [*roots, Tensor], list[Any]()
@@ -120,7 +121,10 @@ class Guards:
                 value = self._pending.pop()
                 if type(value) is str:
                     self._names.add(value)  # It may be given to getattr.
-                elif type(value) not in _ATOMS and id(value) not in self.seen:
+                    self._strings.add(value)
+                elif type(value) is int:
+                    self.seen.setdefault(value, _ABSENT)  # It may be the id of an argument.
+                elif type(value) not in _ATOMS and self.seen.get(id(value), _ABSENT) is _ABSENT:
                     self.seen[id(value)] = value
                     self._visit(value)
             if self._pending:
@@ -145,7 +149,7 @@ class Guards:
             self._sized.append(vars(value))
             self._pending.append(kind)
         elif value is sys.modules:
-            self.opaque = "it reads sys.modules"
+            self.opaque = "it holds sys.modules"
         elif base in TRANSPARENT:
             self._plain(value, base)
         else:
@@ -195,7 +199,9 @@ class Guards:
                 self.opaque = f"it holds {value.__qualname__}"
         elif base is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
             self._probes.append(lambda: (value.shape, value.dtype, value.tobytes()))
-        elif not (_is_stateless(base) or base.__module__ == "_thread") and not (self._names | _USES).isdisjoint(_members(base)):
+        elif not (_is_stateless(base) or base.__module__ == "_thread") and not (self._names | _USES).isdisjoint(
+            _members(base)
+        ):
             self.opaque = f"it holds a {type(value).__qualname__}, whose state cannot be watched"
         elif type(value).__dictoffset__:
             self._plain(value, object)
@@ -237,19 +243,28 @@ class Guards:
         """Follow a module that the code passes around. In a library's, only the names that the code has."""
         scope = vars(module)
         whole = isinstance(module, types.ModuleType) and not _is_library(scope)
-        for name in [name for name in scope if name == "__getattr__" or (name[:2] != "__" and (whole or name in self._names))]:
+        for name in [
+            name for name in scope if name == "__getattr__" or (name[:2] != "__" and (whole or name in self._names))
+        ]:
             value = self._look_up(scope, name)
             foreign = isinstance(value, types.ModuleType) and _is_library(vars(value))
             if not foreign or value.__name__.startswith(str(scope.get("__name__"))):
                 self._global(value, scope)
 
     def _global(self, value: Any, scope: dict[str, Any]) -> None:
-        # The profile judges a C function if it is called. Libraries look in sys.modules for classes, not for settings.
-        plain = type(value) is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType)
         if type(value) is str:
             self._names.add(value)
-        elif not (type(value) in _ATOMS or id(value) in self.seen or plain or (value is sys.modules and _is_library(scope))):
-            self._pending.append(value)
+            self._strings.add(value)
+        elif value is sys.modules:  # Libraries look there for classes, not for settings.
+            names = {scope.get("__name__"), *self._strings}  # `comfy.ops.x` in some code must not lead to all of comfy.
+            found = [module for module in map(sys.modules.get, names) if module and not _is_library(vars(module))]
+            self._pending += [module for module in found if id(module) not in self.seen]
+        # The profile judges a C function if it is called.
+        elif type(value) is not types.BuiltinFunctionType or not isinstance(value.__self__, types.ModuleType):
+            known = self.seen.get(id(value), _ABSENT) is value or (
+                value in self.seen if type(value) is int else type(value) in _ATOMS
+            )
+            self._pending += [] if known else [value]
 
     def _look_up(self, scope: dict[str, Any], name: str) -> Any:
         self._lookups[id(scope), name] = scope
@@ -284,7 +299,7 @@ def _members(kind: type) -> set[str]:
 
 def _is_library(scope: dict[str, Any]) -> bool:
     built_in = scope.get("__name__") in sys.builtin_module_names or str(scope.get("__name__")).startswith("torch")
-    return built_in or str(scope.get("__file__")).startswith(_LIBRARIES)
+    return built_in or (file := str(scope.get("__file__"))).startswith(_STANDARD) or "-packages" in file
 
 
 def _is_stateless(kind: type) -> bool:

@@ -6,14 +6,14 @@ says which places have so far always agreed.
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from stepfold.base.tensors import text_digest
-from stepfold.capture.recording import Exact, Layout, Step
+from stepfold.base.lru import LRU
+from stepfold.capture.recording import Exact, Recording, Step, Values, map_sizes
 
 T = TypeVar("T")
 
@@ -51,6 +51,51 @@ class Pattern:
         return replace(self, sizes=wider, degrees=_degrees([*first.keys() & set(sides)], first, second))
 
 
+@dataclass(frozen=True)
+class _Seen:
+    pattern: Pattern
+    sizes: Sequence[int]
+    scalars: Sequence[Exact]
+    held: Sequence[Hashable]
+    changed: frozenset[int] = frozenset()  # the held tensors that have done so before
+
+
+class Patterns:
+    """A pattern for each outline, with the latest call that was fitted to it."""
+
+    def __init__(self) -> None:
+        self._seen = LRU[str, _Seen](64)
+
+    def fit(
+        self,
+        recording: Recording,
+        values: Values,
+        digests: Sequence[Hashable],
+        arguments: Mapping[int, int],
+        ranged: bool,
+        restless: bool,
+    ) -> Pattern:
+        """Widen a pattern to fit a call. The scalars that are its `arguments` are inputs from the start.
+
+        Sizes vary only if `ranged`. With `restless`, numbers that have just changed are no longer merged into weights.
+        """
+        scalars, held = exact(values.scalars), list(zip(map(id, values.held), digests, strict=True))
+        first = tuple(f"number_{arguments[i]}" if i in arguments else value for i, value in enumerate(scalars))
+        seen = self._seen.get(recording.outline) or _Seen(Pattern(first), recording.sizes, scalars, held)
+        restless = seen.pattern.restless or (restless and scalars != seen.scalars)
+        pattern = replace(seen.pattern, restless=restless, sizes=seen.pattern.sizes if ranged else ())
+        if bind(pattern.scalars, scalars) is None:
+            pattern = replace(pattern, scalars=widen(pattern.scalars, scalars, "number"))
+        if ranged and bind(pattern.sizes or seen.sizes, recording.sizes) is None:
+            pattern = pattern.with_sizes(seen.sizes, recording.sizes, values.input)
+        changed = {i for i, item in enumerate(held) if item != seen.held[i]}
+        state = {i for i in changed & seen.changed if not isinstance(values.held[i], nn.Parameter)}
+        pattern = replace(pattern, state=tuple(sorted({*pattern.state, *state})))
+        return self._seen.put(
+            recording.outline, _Seen(pattern, recording.sizes, scalars, held, seen.changed | changed)
+        ).pattern
+
+
 def exact(scalars: Sequence[float]) -> tuple[Exact, ...]:
     return tuple([Exact(repr(value)) for value in scalars])
 
@@ -68,15 +113,9 @@ def widen(pattern: Sequence[Any], values: Sequence[Any], kind: str) -> tuple[Any
     return tuple([a if a == b else names.setdefault((a, b), f"{kind}_{len(names)}") for a, b in pairs])
 
 
-def outline(steps: Sequence[Step]) -> tuple[str, tuple[int, ...]]:
-    """Return what recordings that differ only in their sizes have in common, and the sizes."""
-    sizes: list[int] = []
-    return text_digest(_map_sizes(steps, sizes.append)), tuple(sizes)
-
-
 def with_sizes(steps: Sequence[Step], sizes: Sequence[int | str]) -> Sequence[Step]:
     given = (Size(size) if isinstance(size, str) else size for size in sizes)
-    return _map_sizes(steps, lambda _: next(given)) if sizes else steps
+    return map_sizes(steps, lambda _: next(given)) if sizes else steps
 
 
 def _degrees(sides: Sequence[str], first: dict[str, int], second: dict[str, int]) -> tuple[tuple[str, int], ...]:
@@ -87,21 +126,3 @@ def _degrees(sides: Sequence[str], first: dict[str, int], second: dict[str, int]
     ]
     found = {name: next((n for n, a, b in ratios if first[name] * b == second[name] * a), 0) for name in first}
     return tuple(found.items()) if all(found.values()) else ()
-
-
-def _map_sizes(steps: Sequence[Step], function: Callable[[int], Any]) -> list[Step]:
-    """Sizes of 0 and 1 broadcast and vanish in their own ways, so they are never dynamic. Nor are the weights'."""
-
-    def visit(value: Any) -> Any:
-        if type(value) is int:
-            return function(value) if value > 1 else value
-        if type(value) is Layout:
-            return Layout(visit(value.shape), (), value.dtype, value.device)
-        return tuple([visit(item) for item in value]) if type(value) is tuple else value
-
-    return [
-        step
-        if step.op in ("held", "literal")
-        else step._replace(args=step.args if type(step.op) is str else visit(step.args), outputs=visit(step.outputs))
-        for step in steps
-    ]

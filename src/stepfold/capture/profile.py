@@ -3,19 +3,19 @@
 import collections
 import contextvars
 import functools
+import importlib
 import operator
 import re
 import sys
 import threading
 import types
+import typing
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from stepfold.base import torch_private
 
 # Types written in C that show all of their state to the garbage collector, or have none that can change.
 TRANSPARENT = frozenset(
@@ -36,7 +36,9 @@ _PURE_MODULES = (
 _IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
 _INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit)
 # What a `with` block sets and puts back. `switches` has their values.
-_SCOPED = re.compile("__enter__|__exit__|autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch")
+_SCOPED = re.compile(
+    "__enter__|__exit__|autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch"
+)
 _GETTER = re.compile(r"_?(\w+_)?(get|is|has|are|len)(_|[A-Z])")
 _TORCH_OPERATIONS = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 # Another thread could read a dry run's empty tensors, and what it computes is not recorded.
@@ -48,9 +50,12 @@ _OWN = (
     *(str(_PACKAGE / name) for name in ("base", "capture", "runtime", "policies")),
     *(str(_TORCH / name) for name in ("overrides.py", "_ops.py", "_library", "utils/_pytree.py", "utils/_device.py")),
     "<frozen importlib",
+    typing.__file__,  # A nested function's annotations run it, and its caches lead to every class in the process.
 )
+_IMPORT = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 # Its fast path zeroes the padding, and is not taken if it sees a mode.
 _SHY = nn.TransformerEncoder.forward.__code__
+COMPILED = "torch.compile has been applied to a part of it"
 
 
 class _Recorder(Protocol):
@@ -66,37 +71,39 @@ class Profile:
         self.code: dict[int, types.CodeType] = {}
         self.getters: set[Any] = set()  # of torch's global settings
         self.opaque = ""  # why only running the Python again can tell what the call does
-        self.whole = True  # nothing took the hook away
-        own: dict[int, bool] = {}
-        judged: set[Any] = set()
+        self._recorder, self._judged = recorder, set[Any]()
+        self._own: dict[int, types.CodeType] = {}
+        self._importing: types.FrameType | None = None
 
-        def hook(frame: types.FrameType, event: str, function: Any) -> None:
-            if recorder.busy or event == "return":
-                return
+    def hook(self, frame: types.FrameType, event: str, function: Any) -> None:
+        """For `sys.setprofile`."""
+        if self._importing:  # What a module does as it loads, it does once.
+            self._importing = None if event == "return" and frame is self._importing else self._importing
+        elif self._recorder.busy:
+            pass
+        elif event == "call":
             code = frame.f_code
-            if (is_own := own.get(id(code))) is None:
-                self._keep.append(code)
-                is_own = own[id(code)] = code.co_filename.startswith(_OWN) or code.co_name == "is_dynamo_compiling"
-                if not is_own:
-                    self.code[id(code)] = code
-                if code.co_qualname in _HANDOVERS:
-                    recorder.give_up("it works with another thread")
-                if code.co_name == "compile_wrapper":
-                    recorder.leave("torch.compile has been applied to a part of it")
-            if code is _SHY and event == "call" and _nests(**frame.f_locals):
-                recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
-            if (
-                event == "c_call"
-                and not is_own
-                and (key := (type(function.__self__), function.__module__, function.__qualname__)) not in judged
-            ):
-                judged.update([] if isinstance(function.__self__, types.ModuleType) else [key])
-                self._judge(function, recorder)
+            if id(code) not in self.code and id(code) not in self._own:
+                self._meet(code)
+            if code is _IMPORT:
+                self._importing = frame
+            elif code is _SHY and _nests(**frame.f_locals):
+                self._recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
+        elif event == "c_call" and id(frame.f_code) in self.code:
+            if (key := (type(function.__self__), function.__module__, function.__qualname__)) not in self._judged:
+                self._judged.add(key)
+                self._judge(function)
 
-        self._keep: list[types.CodeType] = []
-        self.hook = hook
+    def _meet(self, code: types.CodeType) -> None:
+        own = code.co_filename.startswith(_OWN) or code.co_name == "is_dynamo_compiling"
+        (self._own if own else self.code)[id(code)] = code
+        if code.co_qualname in _HANDOVERS:
+            self._recorder.give_up("it works with another thread")
+        elif code.co_name == "compile_wrapper":
+            self._recorder.leave(COMPILED)
 
-    def _judge(self, function: Any, recorder: _Recorder) -> None:
+    def _judge(self, function: Any) -> None:
+        recorder = self._recorder
         owner, name, module = function.__self__, function.__name__, function.__module__ or ""
         if function.__qualname__ in _HANDOVERS or (module == "_thread" and name.startswith("start")):
             recorder.give_up("it works with another thread")

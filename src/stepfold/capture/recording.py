@@ -8,16 +8,18 @@ Tensors are numbered in the order in which they appear. A step is an operation, 
 - `literal`, `number`: one that the code spelled out, with several elements or with one
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepfold.base.tensors import text_digest
-from stepfold.base.torch_private import without_autocast
+from stepfold.base.torch_private import inference_mode, without_autocast
 from stepfold.graph import literal
 
 
@@ -122,37 +124,75 @@ class Recording:
     def inputs(self) -> list[Any]:
         return [step.outputs[0][:2] for step in self.steps if step.op == "input"]  # type: ignore[index]
 
-    def learn(self, values: Values) -> list[str]:
-        """Return what the host would learn on a call, if it kept to these steps."""
-        return self.replay(values, (), sorted(self.telling))[1]
+    @property
+    def outline(self) -> str:
+        """What recordings that differ only in their sizes have in common."""
+        return self._outline[0]
 
-    def replay(self, values: Values, keep: Collection[int], only: Sequence[int] | None = None) -> tuple[Any, list[Any]]:
-        """Do the original's arithmetic again. Return the tensors in `keep` by number, and what the host learns."""
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self._outline[1]
+
+    @cached_property
+    def _outline(self) -> tuple[str, tuple[int, ...]]:
+        sizes: list[int] = []
+        return text_digest(map_sizes(self.steps, sizes.append), self.outputs), tuple(sizes)
+
+    def tells(self, values: Values, learnt: Sequence[str]) -> bool:
+        """Tell whether the host would learn these things on a call. Past a difference, the steps might not even run."""
+        results = self._run(values, {}, (), sorted(self.telling))
+        return all(map(eq, learnt, (told(value) for step, value in results if step.tells)))
+
+    def replay(self, values: Values, keep: Collection[int]) -> dict[int, Tensor]:
+        """Do the original's arithmetic again, and return the tensors in `keep` by number."""
         tensors: dict[int, Tensor] = {}
-        learnt = []
+        deque(self._run(values, tensors, keep, range(len(self.steps))), 0)
+        return tensors
 
+    def _run(
+        self, values: Values, tensors: dict[int, Tensor], keep: Collection[int], places: Iterable[int]
+    ) -> Iterator[tuple[Step, Any]]:
         def leaf(item: Slot | Scalar) -> Any:
             return tensors[item.tensor] if isinstance(item, Slot) else values.scalars[item.place]
 
-        with torch.no_grad(), without_autocast():  # The casts are among the steps.
-            for i in range(len(self.steps)) if only is None else only:
-                step = self.steps[i]
-                args, kwargs = step.arguments(leaf)
-                if not isinstance(step.op, str):
-                    value = step.op(*args, **kwargs)
-                elif step.op in Values._fields:
-                    value = getattr(values, step.op)[args[0]]
-                else:
-                    shape, _, dtype, device = self.layouts[step.first]
-                    value = literal(args[0], shape, dtype, device) if step.op == "literal" else None
-                    value = torch.full(shape, args[0], dtype=dtype, device=device) if value is None else value
-                learnt += [told(value)] if step.tells else []
-                if step.outputs:
-                    tensors.update(enumerate(value if step.many else [value], step.first))
-                for slot in step.reads:
-                    if self._last_reads[slot] == i and slot not in keep:
-                        tensors.pop(slot, None)
-        return tensors, learnt
+        for i in places:
+            step = self.steps[i]
+            args, kwargs = step.arguments(leaf)
+            with inference_mode(True), without_autocast():  # The casts are among the steps.
+                value = _source(step, args[0], values) if isinstance(step.op, str) else step.op(*args, **kwargs)
+            if step.outputs:
+                tensors.update(enumerate(value if step.many else [value], step.first))
+            for slot in step.reads:
+                if self._last_reads[slot] == i and slot not in keep:
+                    tensors.pop(slot, None)
+            yield step, value
+
+
+def map_sizes(steps: Sequence[Step], function: Callable[[int], Any]) -> list[Step]:
+    """Sizes of 0 and 1 broadcast and vanish in their own ways, so they are never dynamic. Nor are the weights'."""
+
+    def visit(value: Any) -> Any:
+        if type(value) is int:
+            return function(value) if value > 1 else value
+        if type(value) is Layout:
+            return Layout(visit(value.shape), (), value.dtype, value.device)
+        return tuple([visit(item) for item in value]) if type(value) is tuple else value
+
+    def resized(step: Step) -> Step:
+        return step._replace(args=step.args if type(step.op) is str else visit(step.args), outputs=visit(step.outputs))
+
+    return [step if step.op in ("held", "literal") else resized(step) for step in steps]
+
+
+def _source(step: Step, what: Any, values: Values) -> Tensor:
+    if step.op in Values._fields:
+        return getattr(values, step.op)[what]
+    shape, _, dtype, device = step.outputs[0]  # type: ignore[misc]
+    return (
+        literal(what, shape, dtype, device)
+        if step.op == "literal"
+        else torch.full(shape, what, dtype=dtype, device=device)
+    )
 
 
 def told(value: Any) -> str:

@@ -15,7 +15,6 @@ from stepfold.backends.profiles import Profile
 from stepfold.base.lru import LRU
 from stepfold.base.progress import announce
 from stepfold.base.tensors import text_digest
-from stepfold.base.timing import Stopwatch
 from stepfold.base.torch_private import without_autocast
 from stepfold.engines.fold import Folded, Weight
 from stepfold.engines.partition import partitioned
@@ -114,7 +113,7 @@ class Loader:
     @contextlib.contextmanager
     def _building(self, title: str, shown: bool) -> Iterator[None]:
         self._tally.builds += 1
-        with Stopwatch() as watch, announce(title, shown):
+        with announce(title, shown) as watch:
             yield
         self._tally.build_seconds += watch.seconds
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from stepfold.base.torch_private import Operation
 from stepfold.errors import StageError
 from stepfold.graph import Spec, literal, symbolic
 from stepfold.graph.expr import OPERATORS
@@ -68,7 +69,7 @@ def decode(value: Any, nodes: list[Node]) -> Any:
 
 
 def _target_name(node: Node) -> str:
-    if node.op in ("placeholder", "output") or isinstance(node.target, torch._ops.OpOverload):
+    if node.op in ("placeholder", "output") or isinstance(node.target, Operation):
         return str(node.target)
     if node.target not in _NAMES:
         raise StageError(f"it uses {node.target}, which is not a plain tensor operation")

@@ -84,7 +84,7 @@ class Judge:
         routers = [stage.router for stage in self.stages if stage.router]
         for router in routers:  # A seed comes round many times here, and must cost what a new one would.
             for part in ("conditioning", "step"):
-                router.checker.kept.parts[part].clear()
+                router.routes.kept.parts[part].clear()
         weights = [tensor for router in routers if router.latest for tensor in router.latest.weights.tensors[:1]]
         with standing_aside() if eager else contextlib.nullcontext(), Stopwatch(weights) as watch:
             output = perform(self._run, seed)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stepfold.passes.precision import Narrowing
+from stepfold.lossy.precision import Narrowing
 
 # What a step does. Each letter but the first has a series, of which earlier values forecast the one that it needs.
 FULL, SKIP, SHALLOW, HALF = "F", "s", "d", "g"

@@ -1,13 +1,12 @@
 """Watch exact requests: first for the shape of each stage's calls, then for the series that reuse would forecast."""
 
-import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from stepfold.base.timing import Stopwatch
+from stepfold.base.timing import Stopwatch, now
 from stepfold.lossy.forecast import SKETCH, Series
 from stepfold.lossy.layout import Layout, Seen, kind_of, learn, numbers_of, weights_of
 from stepfold.lossy.quality import sketch
@@ -49,7 +48,7 @@ class Recorder:
         return outputs
 
     def bypassed(self) -> None:
-        self.first_call = self.first_call or time.perf_counter()
+        self.first_call = self.first_call or now()
 
     def layout(self) -> Layout:
         route = self.stage.router and self.stage.router.latest

@@ -16,6 +16,7 @@ from stepfold.base.torch_private import without_autocast
 from stepfold.errors import summarise
 from stepfold.lossy.judge import Judge, Trial
 from stepfold.lossy.layout import Layout
+from stepfold.lossy.precision import Narrowing, formats
 from stepfold.lossy.recipe import FULL, METHOD_OF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.recording import Observer, Recorder
 from stepfold.lossy.reuse import CUTS, Reuse, Schedule
@@ -23,7 +24,6 @@ from stepfold.lossy.sensitivity import narrowings
 from stepfold.lossy.shortcut import Agreement, Shortcut
 from stepfold.lossy.variants import Variants, narrow_backend, step_graph
 from stepfold.passes.deep import find_cut
-from stepfold.passes.precision import Narrowing, formats
 from stepfold.runtime.stage import Stage
 
 # A stage with less of a request's time than this stays exact.

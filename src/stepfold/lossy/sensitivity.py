@@ -17,8 +17,8 @@ from torch.fx import Graph
 
 from stepfold.graph import arguments, aten, emit, placeholders, spec, to_function
 from stepfold.graph.cost import work
+from stepfold.lossy.precision import Narrowing, emit_narrow, find_layers, saving, to_quarter_octaves
 from stepfold.lossy.variants import step_graph, step_weights
-from stepfold.passes.precision import Narrowing, emit_narrow, find_layers, saving, to_quarter_octaves
 from stepfold.runtime.run import Run
 
 # The share of the possible saving that each attempt takes in the narrowest type. The next type gets the rest.

@@ -15,8 +15,8 @@ from stepfold.engines.fold import Weight
 from stepfold.engines.load import Order
 from stepfold.errors import StageError
 from stepfold.graph import specialise
+from stepfold.lossy.precision import Narrowing, narrow_layers
 from stepfold.passes.deep import find_cut, give_features, take_features
-from stepfold.passes.precision import Narrowing, narrow_layers
 from stepfold.passes.split import Part
 from stepfold.runtime.run import Run, name_weights
 from stepfold.runtime.stage import Stage
@@ -105,7 +105,7 @@ class Variants:
         part = Part("step", graph, narrow_bytes=narrow_layers(graph, self.narrowing))
         backend = narrow_backend(plan.device) if part.narrow_bytes else run.route.engines[-1].backend
         order = Order(plan, Profile({}, {}, {}), step_weights(run))
-        engine = self.stage.router.checker.loader.load(order, part, backend).engine
+        engine = self.stage.router.routes.loader.load(order, part, backend).engine
         # A shallow step's result depends on the features too, and a step that gives them never meets an input twice.
         skipped = int((1 - cuts[0].share) * run.route.work[-1]) if shallow else 0
         return _Variant(part, engine, names, [len(cut.anchors) for cut in cuts], LRU(0 if cuts else 4), skipped)

@@ -74,9 +74,11 @@ class _AsWritten(Exception):
 class _SteadyRouter(Router):
     """To plan so long a program again, or to try another backend on it, would stall a game for many seconds."""
 
+    max_unrolled = math.inf
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.checker.horizon, self.max_unrolled = 0.0, math.inf  # `warmup` raises the horizon for a while.
+        self.checker.horizon = 0.0  # `warmup` raises it for a while.
 
     def _new_roles(self, call: Call) -> Roles:
         """Ids and masks are the conditioning, whatever later calls show."""

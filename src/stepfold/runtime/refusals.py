@@ -29,10 +29,11 @@ class Refusals:
         self._entries = LRU[Hashable, _Entry](256)
 
     def add(
-        self, key: Hashable, refusal: Refusal, lasts: Callable[[Hashable], bool] | None = None, longest: float = 4
+        self, key: Hashable, refusal: Refusal, longest: float, lasts: Callable[[Hashable], bool] | None = None
     ) -> Refusal:
-        """`lasts` tells whether the cause is certainly there for a call. `longest` limits the pause between tries."""
+        """`longest` limits the pause between tries. `lasts` tells whether the cause is certainly there for a call."""
         earlier = self._entries.get(key)
+        # To find out that a stage is a loop, or that its engine fails, is too dear to repeat soon.
         pause = longest if longest > 64 else min(2 * earlier.pause if earlier else 1, longest)
         self._entries.put(key, _Entry(refusal, lasts, pause, pause))
         return refusal

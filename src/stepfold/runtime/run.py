@@ -1,7 +1,6 @@
 """A route is engines that have passed the check. A run is one call on its way through them."""
 
 import math
-import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import is_
@@ -13,6 +12,7 @@ from stepfold.backends.base import Engine
 from stepfold.base.calls import Call
 from stepfold.base.lru import LRU
 from stepfold.base.tensors import aliases, digest, storage_bytes
+from stepfold.base.timing import now
 from stepfold.base.torch_private import without_autocast
 from stepfold.capture.pattern import Pattern
 from stepfold.capture.recording import Recording, Values
@@ -56,18 +56,29 @@ class Route:
     """Only `check` makes one, and hands it on only if it has matched the original."""
 
     recording: Recording
-    outline: str  # the recording, whatever its sizes
     pattern: Pattern
     plan: Plan
     sizes: Mapping[str, int]
     weights: Weights
     merged: Mapping[str, float]  # the values of the numbers that the plan reads as weights
     engines: tuple[Loaded, ...]
-    choices: tuple[Choice, ...]
+    choices: Sequence[Choice]
     kept: Kept
     work: Sequence[int]
     finite: bool  # infinities and NaNs from it are suspect
     eager_seconds: float
+
+    @property
+    def outline(self) -> str:
+        return self.recording.outline
+
+    @property
+    def version(self) -> tuple[Hashable, ...]:
+        return self.weights, *self.merged.values()
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [tensor for tensor in self.weights.tensors if isinstance(tensor, torch.nn.Parameter)]
 
     def start(self, call: Call, values: Values, draws: Sequence[Callable[[], Tensor]] = ()) -> "Run | None":
         """Draw the noise and return a run, unless the call has other numbers or holds other tensors."""
@@ -193,9 +204,9 @@ class Run:
             self.kept[part].put(key, kept, size, limit)
 
     def _run(self, place: int) -> Sequence[Tensor]:
-        start = time.perf_counter()
+        start = now()
         values = self.engines[place](*self.inputs(place))
-        self.route.choices[place].count(math.inf if self._remote else time.perf_counter() - start)
+        self.route.choices[place].count(math.inf if self._remote else now() - start)
         return values
 
 
@@ -206,5 +217,5 @@ def number_tensor(value: float) -> Tensor:
 def name_weights(pattern: Pattern, weights: Weights, merged: Mapping[str, float]) -> dict[str, Weight]:
     """Name the tensors and the merged numbers as a rewritten graph does."""
     places, _ = pattern.divide(range(len(weights.tensors) + len(pattern.state)))
-    named = {f"weight_{i}": Weight(*pair) for i, *pair in zip(places, weights.tensors, weights.digests, strict=True)}
+    named = dict(zip((f"weight_{i}" for i in places), map(Weight, weights.tensors, weights.digests), strict=True))
     return named | {f"weight_{name}": Weight(number_tensor(value), value) for name, value in merged.items()}

@@ -4,22 +4,24 @@ import contextlib
 import copy
 import logging
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from stepfold.base import machine, torch_private
+from stepfold.base import torch_private
 from stepfold.base.accuracy import all_finite
 from stepfold.base.calls import Call
 from stepfold.base.lane import is_capturing
 from stepfold.base.libraries import fetch_weights, without_fetching
 from stepfold.base.options import Options
+from stepfold.base.timing import now
 from stepfold.capture.guards import Wrapper
+from stepfold.capture.profile import COMPILED
 from stepfold.capture.recorder import Recorder
 from stepfold.errors import FallbackWarning, StageError, summarise
 from stepfold.reports import StageReport
@@ -66,12 +68,12 @@ class Shortcut(Protocol):
 
 
 class Stage(Wrapper):
-    """Stands in for one method of one module. `replaced` is the instance's own attribute of that name, if it had one."""
+    """Stands in for one method of one module. `replaced` is the instance's own attribute of that name, if any."""
 
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
         *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "tally", "router", "shortcut"),
-        *("_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "__weakref__"),
+        *("_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "_hidden", "__weakref__"),
     )
     # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
     permanent = False
@@ -86,6 +88,7 @@ class Stage(Wrapper):
         self._parameters: int | None = None
         self._work = self._skipped_work = 0
         self._class, self._scopes = type(module), tuple(map(vars, type(module).__mro__))
+        self._hidden: list[Stage] | None = None
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -111,16 +114,41 @@ class Stage(Wrapper):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
             return self._class_function()(self.module, *args, **kwargs)
-        if not self.enabled or torch_private.compiles_frames():
+        if not self.enabled:
             return self.original(*args, **kwargs)
+        if torch_private.frame_compiler() is not None:
+            return self._for_dynamo()(*args, **kwargs)
         if context.inner is not None:
             context.inner[self] = context.inner.get(self, 0) + 1
             return self.original(*args, **kwargs)
         if context.after_fault and self._parameter_count() < _MIN_DELEGATE_PARAMETERS:
             return self.original(*args, **kwargs)
+        if self._hidden is not None:
+            self._unhide()
         if self.on_call:
             self.on_call()
         return self._answer(args, kwargs)
+
+    def _for_dynamo(self) -> Callable[..., Any]:
+        """Return what to call under `torch.compile`, and take the stages inside out of its sight.
+
+        Dynamo guards on the identity of a patched `forward`, so it would compile each of a model's equal blocks anew.
+        """
+        if self._hidden is None:
+            found = [vars(module).get("forward") for module in self.module.modules() if module is not self.module]
+            plain = [item for item in found if type(item) is Stage and item.replaced is None]
+            self._hidden = [item for item in plain if vars(item.module).get("forward") is item]
+            for stage in self._hidden:
+                vars(stage.module).pop("forward", None)
+        original = self.original
+        # Dynamo starts no graph in torch's own code.
+        return partial(_enter, original) if str(getattr(original, "__module__", "")).startswith("torch.") else original
+
+    def _unhide(self) -> None:
+        hidden, self._hidden = self._hidden, None
+        for stage in hidden or ():
+            if stage.enabled:
+                vars(stage.module).setdefault("forward", stage)
 
     def _class_function(self) -> Any:
         """Dynamo cannot take an attribute of a class that is allowed in its graphs, as diffusers' blocks are."""
@@ -136,7 +164,7 @@ class Stage(Wrapper):
         return replace(
             tally,
             work_saved=self._skipped_work / max(1, self._work),
-            extra_bytes=self.router.checker.nbytes,
+            extra_bytes=self.router.routes.nbytes,
             parts={part.name: loaded.backend for part, loaded, _ in parts},
             trials={f"{part.name}: {name}": text for part, _, choice in parts for name, text in choice.trials.items()},
         )
@@ -158,7 +186,7 @@ class Stage(Wrapper):
         run, answer = verdict
         if (outputs := self._run_engines(router, run)) is None:
             recording = run.route.recording
-            tensors, _ = recording.replay(run.values, recording.outputs)  # It raises if the input is to blame.
+            tensors = recording.replay(run.values, recording.outputs)  # It raises if the input is to blame.
             outputs = [tensors[slot] for slot in recording.outputs]
         return answer.result(outputs, call)
 
@@ -186,17 +214,17 @@ class Stage(Wrapper):
 
     def _run_engines(self, router: Router, run: Run) -> Sequence[Tensor] | None:
         """Return None if the original's arithmetic has to answer after all."""
-        start, route, tally = time.perf_counter(), run.route, self.tally
+        start, route, tally = now(), run.route, self.tally
         try:
             outputs = shortcut.outputs(run) if (shortcut := self.shortcut) and not run.extras else run.outputs()
             if route.finite and not all_finite(outputs):
                 raise StageError("the engine gave infinities or NaNs")
         except Exception as error:  # Runtimes raise what they like. The next call gets a new check.
-            router.checker.recheck(route, machine.is_exhausted(error) and summarise(error))
+            router.checker.doubt(route, error)
             self._count_refusal(Refusal(summarise(error)))
             return None
         if not (run.reused or run.checked):
-            elapsed = (time.perf_counter() - start) * 1e3
+            elapsed = (now() - start) * 1e3
             tally.engine_ms = 0.75 * (tally.engine_ms or elapsed) + 0.25 * elapsed
         self._count_run(run)
         return outputs
@@ -220,6 +248,8 @@ class Stage(Wrapper):
         self._skipped_work += run.skipped_work
 
     def _count_refusal(self, refusal: Refusal) -> None:
+        if refusal.reason == COMPILED:  # The user has asked for that.
+            refusal = replace(refusal, fault=False)
         self.is_loop, tally = refusal.is_loop, self.tally
         if refusal.is_loop:
             return
@@ -245,5 +275,10 @@ class Stage(Wrapper):
         return any(count >= _LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
 
 
-# Dynamo keeps eight graphs for a code object, and every module would share these.
-torch_private.skip_frames(Stage.__call__, vars(Stage)["original"].fget)
+def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+# Dynamo keeps eight graphs for a code object, which every module would share. It starts from the original instead.
+torch_private.skip_frame(Stage.__call__, callees=False)
+torch_private.skip_frame(Stage._for_dynamo, callees=True)

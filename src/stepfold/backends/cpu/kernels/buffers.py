@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepfold.base.torch_private import storage_users
+
 _ALIGNMENT = 16  # floats, a cache line
 _SMALL = 2**14  # floats; the C library recycles these well enough
 # What may lie idle while a new block is mapped.
 _IDLE_FLOATS = 2**26
 
 _blocks: list[tuple[int, int, torch.UntypedStorage]] = []  # size, handle, storage; smallest first
-_users = torch._C._storage_Use_Count
 
 
 def permanent(*shape: int) -> Tensor:
@@ -38,9 +39,9 @@ def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
     if count < _SMALL:
         return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
     for size, handle, storage in _blocks:
-        if count <= size <= 4 * count and _users(handle) == 1:
+        if count <= size <= 4 * count and storage_users(handle) == 1:
             tensor = _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
-            if _users(handle) == 2:  # Otherwise another thread has claimed it too.
+            if storage_users(handle) == 2:  # Otherwise another thread has claimed it too.
                 return tensor
     _release(_IDLE_FLOATS)
     storage = permanent(count).untyped_storage()
@@ -58,7 +59,7 @@ def _release(keep: int) -> None:
     global _blocks
     idle, kept = 0, []
     for block in _blocks:
-        free = _users(block[1]) == 1
+        free = storage_users(block[1]) == 1
         idle += block[0] * free
         if not free or idle <= keep:
             kept.append(block)

@@ -12,11 +12,11 @@ from torch.nn import functional as F
 import stepfold
 from stepfold.base.accuracy import psnr
 from stepfold.lossy import planning, search
+from stepfold.lossy.precision import find_layers, formats, to_quarter_octaves
 from stepfold.lossy.recording import Recorder
 from stepfold.lossy.sensitivity import narrowings
 from stepfold.lossy.variants import Variants, step_graph
 from stepfold.passes.deep import find_cut
-from stepfold.passes.precision import find_layers, formats, to_quarter_octaves
 
 KINDS = formats(torch.device("cpu"))
 needs_int8 = pytest.mark.skipif("int8" not in KINDS, reason="this processor has no fast int8")
@@ -47,7 +47,7 @@ def test_a_shallow_step_on_fresh_features_is_the_whole_step(family, name, residu
 
 def test_one_layer_has_no_deep_features():
     fast, _ = pair(nn.Linear(8, 8))
-    ((run, _),) = record(fast.forward, lambda: (fast(torch.randn(2, 8)), fast(torch.randn(2, 8))))
+    ((run, _),) = record(fast.forward, lambda: fast(torch.randn(2, 8)))
     assert find_cut(step_graph(run), 0.3) is None
 
 
@@ -114,7 +114,7 @@ class Branches(nn.Module):
 def test_the_layer_whose_error_carries_furthest_leaves_int8_first():
     fast, _ = pair(Branches(), backend="torch")
     examples = record(fast.forward, lambda: [fast(torch.randn(128, 512)) for _ in range(3)])
-    everything, most, *_ = narrowings(fast.forward, examples, ["int8"])
+    everything, most, *_ = narrowings(examples, ["int8"])
     assert len(everything) == 4 and everything.keys() - most.keys() == {"weight_4"}
 
 

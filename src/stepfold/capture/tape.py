@@ -1,0 +1,209 @@
+"""The steps of a call that is under way.
+
+For as long as they are those of a known recording, the arithmetic is left out and the code gets empty tensors: a *dry
+run*. An engine then fills the few that outlive the call. At the first difference the tape catches up on the arithmetic,
+and the call goes on for real. Either way the Python runs exactly once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from stepfold.base import torch_private
+from stepfold.base.calls import CONSTANTS, is_plain
+from stepfold.base.tensors import aliases
+from stepfold.base.timing import now
+from stepfold.capture.operations import HEAVY, facts
+from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
+
+GRADIENTS = "gradients are on; call it under torch.no_grad() to use an engine"
+_PLAIN = (*CONSTANTS, torch.layout, torch.memory_format)
+_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+class Unfit(Exception):
+    """Says why no graph can stand for the call."""
+
+
+class Tape:
+    def __init__(self, inputs: Sequence[Tensor], known: Sequence[Recording]) -> None:
+        self.following = list(known)  # those that match so far; none once the arithmetic is being done
+        self.fault = ""  # why there is no recording
+        self.busy = False  # what is running is not the call's own code
+        self.seconds = 0.0  # of arithmetic
+        self.values: Any = Values(inputs, [], [], [])
+        self.learnt: list[str] = []
+        self.outputs: list[Tensor] = []  # the result's tensors, then any others that outlive the call
+        self._fills: list[int] = []  # those that between them cover all such memory
+        self._steps: list[Step] = []
+        self._roots: list[int] = []
+        self._slots: dict[int, tuple[ref[Tensor], int]] = {}
+        self._made: dict[int, tuple[ref[torch.UntypedStorage], int]] = {}
+        self._ours: set[int] = set()  # the tensors whose memory the call made
+
+    def finish(self, results: Sequence[Tensor]) -> Recording | None:
+        """Return the known recording that the call followed, or a new one; or None, with a `fault`."""
+        try:
+            if self.fault:
+                return None
+            outputs = list(map(self._slot, results))
+        except Unfit as reason:
+            self.give_up(str(reason))
+            return None
+        layouts: list[Any] = [layout for step in self._steps for layout in step.outputs]
+        alive = self._alive()
+        for i, (tensor, slot) in enumerate(zip(results, outputs, strict=True)):
+            if self._roots[slot] in alive and _covers(tensor, alive[self._roots[slot]]):
+                self._fills.append(i)
+                del alive[self._roots[slot]]
+        self._fills += range(len(outputs), len(outputs) + len(alive))
+        self.outputs = [*results, *(_on(storage, layouts[slot]) for slot, storage in alive.items())]
+        outputs += alive
+        for known in self.following:
+            if len(known.steps) == len(self._steps) and list(known.outputs) == outputs:
+                return known
+        self.catch_up()
+        recording = Recording(tuple(self._steps), tuple(self._roots), tuple(outputs))
+        ops = [self._steps[i].op for i in recording.telling]
+        if any(isinstance(op, torch_private.Operation) and facts(op).name.startswith(HEAVY) for op in ops):
+            self.fault = "its control flow depends on the values in a tensor that its layers compute"
+        return None if self.fault else recording
+
+    def fill(self, outputs: Sequence[Tensor]) -> None:
+        """Put an engine's results into the tensors that outlive the call."""
+        with torch.inference_mode():
+            for i in self._fills:
+                self.outputs[i].copy_(outputs[i])
+        self.following = []
+
+    def catch_up(self) -> None:
+        """Do the arithmetic that a dry run has left out."""
+        if self.following:
+            alive, start = self._alive(), now()
+            recording = Recording(tuple(self._steps), tuple(self._roots), ())
+            with torch.inference_mode():
+                tensors = recording.replay(self.values, alive)
+                for slot, storage in alive.items():
+                    _on(storage, recording.layouts[slot]).copy_(tensors[slot])
+            self.following, self.seconds = [], self.seconds + now() - start
+
+    def give_up(self, reason: str) -> None:
+        """Let the rest of the call run unrecorded."""
+        busy, self.busy, self.fault = self.busy, True, self.fault or reason
+        try:
+            self.catch_up()
+        finally:
+            self.busy = busy
+
+    def _apply(self, step: Step, compute: Callable[[], Any], args: Sequence[Any] = ()) -> Any:
+        """Take one step: for real, unless the recordings that are being followed need no value from it."""
+        place = len(self._steps)
+        if self._follow(step, 4) and not any(place in known.telling for known in self.following):
+            known = self.following[0].steps[place]
+            asserts = not torch_private.schema(step.op).returns
+            if asserts or known.written is not None or (known.outputs and all(base is None for base in known.bases)):
+                tensors = [layout and layout.empty() for layout in known.outputs]
+                self._add(known, tensors)
+                return tensors if known.many else next(iter(tensors), None)
+        start = now()
+        value = compute()
+        self.seconds += now() - start
+        many = isinstance(value, (list, tuple))
+        tensors = list(value) if many else [value]
+        same = bool(args) and value is args[0] and not facts(step.op).reshapes
+        if same or step.written is not None or not any(isinstance(item, Tensor) for item in tensors):
+            tensors = []
+        elif not all(item is None or (isinstance(item, Tensor) and is_plain(item)) for item in tensors):
+            self.give_up(f"{step.op} gives something other than ordinary dense tensors")
+            return value
+        given = [
+            item for group in args for item in (group if type(group) is list else [group]) if type(item) in _TENSORS
+        ]
+        bases = [next((self._slot(x) for x in given if t is not None and aliases(t, [x])), None) for t in tensors]
+        # Nothing says whether the sizes that another library's operation gives depend on values. Indices often do.
+        foreign = getattr(step.op, "namespace", "aten") != "aten"
+        tells = step.tells or (foreign and any(t is not None and not t.is_floating_point() for t in tensors))
+        layouts = tuple([item if item is None else Layout.of(item) for item in tensors])
+        step = Step(*step[:4], len(self._roots), layouts, many, tuple(bases), step.written, tells)
+        self.learnt += [told(value)] if tells else []
+        self._add(step, tensors)
+        self._follow(step, len(step), place)
+        return value
+
+    def _follow(self, step: Step, fields: int, place: int | None = None) -> bool:
+        """Keep the recordings whose step agrees in its first fields. If none does, the dry run is over."""
+        if not self.following:
+            return False
+        place, head = len(self._steps) if place is None else place, step[:fields]
+        left = [known for known in self.following if place < len(known.steps) and known.steps[place][:fields] == head]
+        if not left:
+            self.catch_up()
+        self.following = left
+        return bool(left)
+
+    def _add(self, step: Step, tensors: Sequence[Any], ours: bool = True) -> None:
+        for tensor, base in zip(tensors, step.bases, strict=True):
+            slot = len(self._roots)
+            self._roots.append(slot if base is None else self._roots[base])
+            if tensor is not None:
+                self._slots[id(tensor)] = ref(tensor), slot
+                if ours and base is None:
+                    storage = tensor.untyped_storage()
+                    self._made[id(storage)] = ref(storage), slot
+                    self._ours.add(slot)
+        self._steps.append(step)
+
+    def _source(self, kind: str, what: Any, tensor: Tensor, ours: bool = False) -> int:
+        step = Step(kind, (what,), (), None, len(self._roots), (Layout.of(tensor),), False, (None,))
+        self._follow(step, len(step))
+        self._add(step, [tensor], ours)
+        return step.first
+
+    def _slot(self, tensor: Tensor) -> int:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Unfit(GRADIENTS)
+        known = self._slots.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        if not is_plain(tensor):
+            raise Unfit(f"it reads a {type(tensor).__name__} that is not an ordinary dense tensor")
+        made = self._made.get(id(storage := tensor.untyped_storage()))
+        if made and made[0]() is storage:
+            raise Unfit("it wraps a tensor's memory in another tensor")
+        self.values.held.append(tensor)
+        return self._source("held", len(self.values.held) - 1, tensor)
+
+    def _scalar(self, value: float) -> Scalar:
+        self.values.scalars.append(value)
+        return Scalar(len(self.values.scalars) - 1, type(value))
+
+    def _encode(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is int or kind is Scalar or value is None:
+            return value
+        if isinstance(value, Tensor):
+            return Slot(self._slot(value))
+        if isinstance(value, (list, tuple)):
+            return tuple([self._encode(item) for item in value])
+        if not isinstance(value, _PLAIN):
+            raise Unfit(f"an operation takes a {kind.__name__}, which a graph cannot hold")
+        return Exact(repr(value)) if kind in (float, bool, complex) else value
+
+    def _alive(self) -> dict[int, torch.UntypedStorage]:
+        """Return the memory that the call has made and something still refers to, by its first tensor."""
+        found = {slot: storage() for storage, slot in self._made.values()}
+        return {slot: storage for slot in sorted(found) if (storage := found[slot]) is not None and storage.nbytes()}
+
+
+def _covers(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+    """Tell whether a tensor has each element of its memory exactly once."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.nbytes == storage.nbytes() and tensor.permute(order).is_contiguous()
+
+
+def _on(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
+    empty: Any = torch.empty(0, dtype=layout.dtype, device=layout.device)
+    return empty.set_(storage, 0, layout.shape, layout.strides)

@@ -1,0 +1,88 @@
+"""What a stage's Python did on calls that changed nothing, so that it need not run on the next such call."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfold.base.calls import Call, Result, Skeleton, rebuild_result
+from stepfold.base.lru import LRU
+from stepfold.capture.guards import Guards
+from stepfold.capture.recorder import Recorder
+from stepfold.capture.recording import Values
+
+# A walk takes longer than a dry run. After this many guards that never held, new ones are taken only now and then.
+_MAX_FUTILE, _RETAKE_EVERY = 3, 8
+
+
+@dataclass(frozen=True)
+class Answer:
+    route: str
+    values: Values  # with no inputs, and no noise
+    draws: Sequence[Callable[[], Tensor]]
+    learnt: Sequence[str]  # the values that the code looked at
+    skeleton: Skeleton
+    edits: Skeleton
+    tensors: Sequence[tuple[int, torch.Size, Sequence[int]]]  # where each first occurs, its shape and its strides
+
+    def result(self, outputs: Sequence[Tensor], call: Call) -> Any:
+        """Copy an engine's tensors into ones that the caller owns, laid out and wrapped as the original's are."""
+        owned: list[Tensor] = []
+        for output, (first, shape, strides) in zip(outputs, self.tensors, strict=False):
+            owned.append(owned[first] if first < len(owned) else output.new_empty_strided(shape, strides).copy_(output))
+        return rebuild_result(self.skeleton, self.edits, owned, call)
+
+
+class Answers:
+    """An answer is filed under guards that held both before and after its call, which proves that it wrote nothing."""
+
+    def __init__(self) -> None:
+        self._filed = LRU[Guards, LRU[Hashable, list[Answer]]](4)
+        self.futile = 0  # guards taken in a row, none of which held at the next call
+
+    def find(self, call: Call, key: Hashable) -> Iterator[tuple[Guards, Answer]]:
+        """Yield the answers for calls like this one. Their guards are not tested."""
+        for guards, answers in self._filed.items():
+            # Code can tell when an argument is something that it also holds.
+            if (found := answers.get(key)) and not any(guards.reach((*call.tensors, *call.containers))):
+                yield from ((guards, answer) for answer in found)
+
+    def holding(self, call: Call) -> list[Guards]:
+        """Return the guards that could be this call's and hold now. Forget those that no longer do."""
+        related = [guards for guards, _ in self._filed.items() if all(guards.reach(call.objects))]
+        for guards in [guards for guards in related if not guards.hold()]:
+            self._filed.discard(guards)
+            related.remove(guards)
+        return related
+
+    def guard(self, recorder: Recorder, roots: list[Any], before: Sequence[Guards]) -> tuple[Guards | None, str | None]:
+        """Return guards on all that a call could read, and why its Python will have to run at every call, if so."""
+        if recorder.profile.opaque:
+            return None, recorder.profile.opaque
+        if guards := next((item for item in before if item.cover(recorder.profile) and item.hold()), None):
+            self.futile, found = 0, all(guards.reach((*recorder.values.held, *recorder.generators)))
+            return guards, guards.opaque or (None if found else "it reaches a tensor or a generator by a hidden way")
+        self.futile += 1
+        reason = "its state or its settings change at every call" if self.futile > _MAX_FUTILE else None
+        if reason and self.futile % _RETAKE_EVERY:
+            return None, reason
+        self._filed.put(guards := Guards(roots, recorder.profile), LRU(1024))
+        return guards, reason
+
+    def add(self, guards: Guards, key: Hashable, route: str, recorder: Recorder, result: Result) -> None:
+        call, answers = recorder.call, self._filed.get(guards)
+        labelled = any(map(vars, (*call.tensors, *result.tensors))) or any(t.requires_grad for t in result.tensors)
+        # Whether the answer fits would be known only after its noise had been drawn.
+        unsure = recorder.draws and (recorder.learnt or call.generators)
+        if answers is None or labelled or unsure or any(guards.reach((*call.tensors, *call.containers))):
+            return
+        first: dict[int, int] = {}
+        tensors = [
+            (first.setdefault(id(tensor), i), tensor.shape, torch.empty_like(tensor, device="meta").stride())
+            for i, tensor in enumerate(result.tensors)
+        ]
+        values = recorder.values._replace(input=(), noise=())
+        answer = Answer(route, values, recorder.draws, recorder.learnt, result.skeleton, result.edits, tensors)
+        answers.put(key, [answer, *[item for item in answers.get(key) or () if item.learnt != answer.learnt][:3]])

@@ -1,0 +1,82 @@
+"""One stage's routes: the engines and the watch on the weights that they share, and the bound on their memory."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from stepfold import backends
+from stepfold.base import machine
+from stepfold.base.lru import LRU
+from stepfold.engines.load import Held, Loaded, Loader, Order
+from stepfold.reports import StageReport
+from stepfold.runtime.run import Choice, Kept, Route
+from stepfold.weights.dense import Weights
+
+# On a GPU each route holds a CUDA graph's buffers. Elsewhere its own size counts, which goes with its operations.
+MAX_ROUTES, MAX_GPU_ROUTES, _MAX_OPERATIONS = 256, 16, 100_000
+
+
+class Routes(LRU[str, Route]):
+    """By the key of their recordings."""
+
+    def __init__(self, tally: StageReport) -> None:
+        super().__init__(MAX_ROUTES, _MAX_OPERATIONS)
+        self.loader, self.kept, self._tally = Loader(tally), Kept(), tally
+        self._loaded: WeakValueDictionary[Hashable, Loaded] = WeakValueDictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes_with({}) + sum(table.size for table in self.kept.parts.values())
+
+    def add(self, route: Route) -> None:
+        least = 1 if route.plan.device.type == "cpu" else _MAX_OPERATIONS // MAX_GPU_ROUTES
+        self.put(route.recording.key, route, max(least, min(len(route.recording.steps), _MAX_OPERATIONS // 4)))
+
+    def drop(self, routes: Iterable[Route]) -> None:
+        """Remove routes whose weights are out of date, and with them every kept result."""
+        for route in list(routes):
+            self.discard(route.recording.key)
+            for table in self.kept.parts.values():
+                table.clear()
+
+    def watch(self, tensors: Sequence[Tensor]) -> Weights:
+        """Routes on the same weights share the watch on them, and so can share engines."""
+        known = {route.weights for route in self.values()}
+        same = (item for item in known if list(map(id, item.tensors)) == list(map(id, tensors)) and item.unchanged())
+        return next(same, None) or Weights(list(tensors))
+
+    def engines(
+        self, order: Order, choices: Sequence[Choice], outline: str, version: tuple[Hashable, ...]
+    ) -> tuple[Loaded, ...]:
+        """Return an engine for each part of a plan. `version` is the weights' watch, then the merged numbers."""
+        plan, sizes, found, loads = order.plan, order.profile.usual, list[Loaded](), False
+
+        def make_room(incoming: Held, limit: int) -> None:
+            stale = {item for item in {route.weights for route in self.values()} if not item.unchanged()}
+            self.drop(
+                route
+                for route in self.values()
+                if route.weights in stale or (route.outline == outline and route.version != version)
+            )
+            for route in self.values():
+                if self._bytes_with(incoming, found) > limit:
+                    self.discard(route.recording.key)
+
+        # The step goes first: it has the most constants to take over from engines for older weights.
+        for part, choice in zip(reversed(plan.parts), reversed(choices), strict=True):
+            serves = backends.get(choice.backend).SIZES if part.dynamic else "any"
+            settings = plan.options.memory, plan.options.skip, machine.describe(plan.device)
+            key = part.key, choice.backend, tuple(sizes.values()) if serves == "exact" else (), settings, version
+            loaded = self._loaded.get(key)
+            if loaded is None or (serves == "bounded" and not loaded.profile.covers(sizes)):
+                loaded = self._loaded[key] = self.loader.load(replace(order, make_room=make_room), part, choice.backend)
+                loads = True
+            found.append(loaded)
+        self._tally.loads += loads
+        return tuple(reversed(found))
+
+    def _bytes_with(self, incoming: Held, more: Sequence[Loaded] = ()) -> int:
+        engines = {*more, *(item for route in self.values() for item in route.engines)}
+        return sum(({key: size for item in engines for key, size in item.held.items()} | incoming).values())
