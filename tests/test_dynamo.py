@@ -2,12 +2,16 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
-from helpers import error, python
+from helpers import Denoiser, error, only, pair, python, sample
+from pipelines import PIPELINES
 from torch import nn
+from torch._dynamo.utils import counters
 
+import stepfold
 from benchmarks import operators
 from stepfold import dynamo
 
@@ -15,6 +19,7 @@ from stepfold import dynamo
 @pytest.fixture(autouse=True)
 def fresh():
     torch._dynamo.reset()
+    counters.clear()
     gc.collect()
     dynamo._stages.clear()
 
@@ -59,6 +64,83 @@ def test_symbolic_sizes_edited_weights_and_two_instances():
             model[1].running_mean.add_(0.1)
     assert totals() == (14, 0)
     assert max(stage.builds for stage in dynamo.report().stages) <= 4
+
+
+def test_a_deleted_model_is_freed_and_another_of_its_class_goes_on():
+    model, other, x = network(), network(), torch.randn(2, 8)
+    for item in (model, other) * 3:
+        compiled(item)(x)
+    weight, memory = weakref.ref(model[0].weight), weakref.ref(model[0].weight.untyped_storage())
+    del model
+    gc.collect()
+    assert weight() is None
+    gc.collect()
+    assert memory() is None
+    assert error(compiled(other)(x), other(x)) < 1e-5
+    assert totals() == (4, 0)
+
+
+def test_steady_calls_skip_the_python_and_still_see_a_weight_move():
+    model = network()
+    fast, dry = compiled(model), []
+    for x in torch.randn(10, 2, 8):
+        assert error(fast(x), model(x)) < 1e-5
+        dry.append(dynamo.report().stages[0].dry_calls)
+    assert dry[3] == dry[-1] <= 2
+    model[0].weight.data = torch.randn(8, 8)
+    assert error(fast(x), model(x)) < 1e-5
+    assert totals() == (11, 0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor", "stepfold"])
+@pytest.mark.parametrize("called", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_accelerated_model_compiles_once_as_a_whole_graph(backend, called, in_place):
+    fast, reference = pair(Denoiser())
+    if called:
+        sample(fast, 0)
+    settings = {"fullgraph": True, "backend": backend}
+    whole = (fast.compile(**settings) or fast) if in_place else torch.compile(fast, **settings)
+    for seed in range(3):
+        assert error(sample(whole, seed), sample(reference, seed)) < 1e-5
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_model_keeps_its_engines_and_its_stages_beside_its_compiled_form():
+    fast, reference = pair(network())
+    whole = torch.compile(fast, fullgraph=True, backend="eager")
+    for x in torch.randn(3, 2, 8):
+        assert error(whole(x), reference(x)) < 1e-5 and error(fast(x), reference(x)) < 1e-5
+    assert (counters["stats"]["unique_graphs"], only(fast).engine_calls) == (1, 3)
+    fast[0](x)
+    assert len(stepfold.report(fast).stages) == 2
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor", "stepfold"])
+@pytest.mark.parametrize("called", [False, True])
+def test_equal_blocks_share_one_whole_graph(backend, called):
+    from diffusers import FluxTransformer2DModel
+
+    sizes = {"in_channels": 4, "attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
+    sizes |= {"num_layers": 0, "num_single_layers": 10, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    fast, reference = pair(FluxTransformer2DModel(**sizes))
+    rest = torch.randn(1, 3, 8), torch.randn(1, 8), torch.ones(1), torch.rand(5, 3), torch.rand(3, 3)
+    if called:
+        fast(torch.randn(1, 5, 4), *rest)
+    fast.compile_repeated_blocks(fullgraph=True, backend=backend)
+    reference.compile_repeated_blocks(fullgraph=True, backend=backend)
+    inputs = [x.clone() for x in torch.randn(8, 1, 5, 4)]
+    expected, graphs = [reference(x, *rest).sample for x in inputs], counters["stats"]["unique_graphs"]
+    for x, result in zip(inputs, expected, strict=True):
+        assert error(fast(x, *rest).sample, result) < 1e-5
+    assert counters["stats"]["unique_graphs"] == graphs <= 3
+
+
+def test_a_whole_transformer_compiles_in_its_pipeline():
+    (pipe, call), (twin, _) = PIPELINES["flux"](), PIPELINES["flux"]()
+    stepfold.accelerate(pipe, progress=False).transformer.compile(fullgraph=True, backend="eager")
+    assert error(call(pipe, 0), call(twin, 0)) < 1e-4
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_graph_breaks_and_python_numbers():

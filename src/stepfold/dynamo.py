@@ -6,7 +6,6 @@ accelerated like any other. Torch finds both names through entry points.
 
 import os
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,26 +13,29 @@ from typing import Any
 import torch
 from functorch.compile import make_boxed_func
 from torch import Tensor, nn
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from stepfold import api, backends
+from stepfold.base.calls import is_plain
+from stepfold.base.lru import LRU
 from stepfold.base.options import Options
+from stepfold.base.torch_private import aot_backend, storage_id, storage_id_of, version, without_aliasing_check
 from stepfold.errors import UsageError
-from stepfold.graph import placeholders, to_function
+from stepfold.graph import aten, placeholders, to_function
 from stepfold.reports import Report
 from stepfold.runtime.stage import Stage
 
 # One graph serves every instance of a module's class. Each instance has engines of its own, up to this many.
 _MAX_INSTANCES = 64
+_PROBES: tuple[Any, ...] = (storage_id_of, Tensor.storage_offset, Tensor.stride, Tensor.size)
 
 _stages: "weakref.WeakValueDictionary[int, Stage]" = weakref.WeakValueDictionary()
 
 
 def report() -> Report:
     """Say what has run for each graph that torch.compile has handed over and still holds."""
-    return Report([stage.report() for stage in list(_stages.values()) if stage.tuner])
+    return Report([stage.report() for stage in list(_stages.values()) if stage.router])
 
 
 def stepfold_backend(module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None) -> Any:
@@ -74,11 +76,14 @@ def _compile(module: GraphModule, inputs: Sequence[Any], given: dict[str, Any]) 
     def plain(inner: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(inner.forward)
 
-    return aot_autograd(fw_compiler=plain, inference_compiler=functional)(module, inputs)
+    # The recorder takes any batch norm in training mode for one that edits its statistics.
+    spelled_out = [aten._native_batch_norm_legit_functional.default]
+    return aot_backend(plain, functional, spelled_out)(module, inputs)
 
 
 def _is_weight(node: Node, value: Any) -> bool:
-    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and "_buffers_" in node.name)
+    held = isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and "_buffers_" in node.name)
+    return held and is_plain(value)
 
 
 def _example(node: Node) -> Any:
@@ -88,13 +93,13 @@ def _example(node: Node) -> Any:
 def _edited(graph: Graph) -> list[bool]:
     """Tell which inputs the graph writes to. Dynamo's stand-ins start at version 0."""
     values = map(_example, placeholders(graph))
-    return [isinstance(value, Tensor) and (value.is_inference() or value._version > 0) for value in values]
+    return [isinstance(value, Tensor) and (value.is_inference() or version(value) > 0) for value in values]
 
 
 def _shares_memory(graph: Graph) -> bool:
     """Tell whether the graph writes to an input, or gives results that are views of its inputs or of each other."""
     ends = [*placeholders(graph), *(item for item in tree_leaves(graph.output_node().args) if isinstance(item, Node))]
-    storages = [value.untyped_storage()._cdata for value in map(_example, ends) if _is_strided(value)]
+    storages = [storage_id(value.untyped_storage()) for value in map(_example, ends) if _is_strided(value)]
     return any(_edited(graph)) or len(set(storages)) < len(storages)
 
 
@@ -103,14 +108,37 @@ def _is_strided(value: Any) -> bool:
 
 
 class _Graph(nn.Module):
-    def __init__(self, function: Callable[..., Any], marks: list[bool]) -> None:
+    def __init__(self, function: Callable[..., Any], marks: list[bool], weights: list[Tensor]) -> None:
         super().__init__()
         self.function, self.marks = function, marks
-        self.weights: list[Tensor] = []
+        self.weights = weights
 
     def forward(self, *inputs: Any) -> Any:
         sources = iter(inputs), iter(self.weights)
         return self.function(*(next(sources[mark]) for mark in self.marks))
+
+
+class _Instance:
+    """The stage for one set of weights.
+
+    Dynamo keeps a graph for as long as its code lives. So the stage has other tensors on the weights' memory, and
+    `forget` is called when one of the model's own goes.
+    """
+
+    def __init__(self, graph: _Graph, weights: list[Tensor], options: Options, forget: Callable[[Any], None]) -> None:
+        number = max(_stages, default=-1) + 1
+        self.stage = _stages[number] = Stage(graph, "forward", f"graph_{number}", options)
+        self._graph, self._constants, self._layout = graph, graph.weights, list[Any]()
+        self._references = [weakref.ref(weight, forget) for weight in weights]
+
+    def follow(self, weights: list[Tensor]) -> None:
+        """`weight.data = other` moves a weight to other memory."""
+        if (layout := [list(map(probe, weights)) for probe in _PROBES]) != self._layout:
+            self._graph.weights, self._layout = [*map(_alias, weights), *self._constants], layout
+
+
+def _alias(weight: Tensor) -> Tensor:
+    return nn.Parameter(weight.detach(), requires_grad=False) if isinstance(weight, nn.Parameter) else weight.detach()
 
 
 class _Compiled:
@@ -118,7 +146,7 @@ class _Compiled:
 
     def __init__(self, module: GraphModule, marks: list[bool], options: Options) -> None:
         self._module, self._options = module, options
-        self._stages: OrderedDict[tuple[int, ...], Stage] = OrderedDict()
+        self._instances = LRU[tuple[int, ...], _Instance](_MAX_INSTANCES)
         graph = Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         nodes = placeholders(graph)
@@ -134,15 +162,11 @@ class _Compiled:
             return self._module.forward(*args)
         weights = [args[i] for i in self._weights]
         key = tuple(map(id, weights))
-        stage = self._stages.get(key)
-        if stage is None:
-            holder = _Graph(self._function, [*self._marks, *[True] * len(self._constants)])
-            holder.weights = [*weights, *self._constants]
-            number = max(_stages, default=-1) + 1
-            stage = _stages[number] = self._stages[key] = Stage(holder, "forward", f"graph_{number}", self._options)
-            if len(self._stages) > _MAX_INSTANCES:
-                self._stages.popitem(last=False)
-        return stage(*[args[i] for i in self._inputs])
+        if (instance := (instances := self._instances).get(key)) is None:
+            graph = _Graph(self._function, [*self._marks, *[True] * len(self._constants)], self._constants)
+            instance = instances.put(key, _Instance(graph, weights, self._options, lambda _: instances.discard(key)))
+        instance.follow(weights)
+        return without_aliasing_check(instance.stage, *[args[i] for i in self._inputs])
 
 
 def _derive_sizes(graph: Graph) -> set[Node]:

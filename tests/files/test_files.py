@@ -93,8 +93,9 @@ def test_a_failed_export_leaves_the_earlier_one_whole(exported):
     fast, _, folder = exported
     (folder / "notes.txt").write_text("mine")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    fast.out.register_forward_hook(lambda *_: None)
-    with refused("Denoiser cannot be exported: out has a forward hook"):
+    kept = []
+    fast.out.register_forward_hook(lambda _, args, result: kept.append(result))
+    with refused("Denoiser cannot be exported: it keeps tensors for later"):
         stepfold.export(fast, folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     with refused("run one request"):
@@ -128,6 +129,27 @@ def test_a_manifest_from_the_future_or_a_damaged_one(exported):
     path.write_text("{")
     with refused("damaged"):
         stepfold.load(exported[2] / "Denoiser.onnx")
+
+
+@pytest.mark.parametrize(
+    "name", ["../out/Denoiser.onnx", "{}/Denoiser.onnx", "..\\out\\Denoiser.onnx", "C:x.onnx", ".."]
+)
+def test_a_manifest_cannot_name_a_file_outside_its_folder(exported, name):
+    _, reference, folder = exported
+    sent = shutil.copytree(folder, folder.parent / "sent")
+    content = json.loads((sent / "stepfold.json").read_text())
+    content["stages"]["Denoiser"]["file"] = name.format(folder)
+    (sent / "stepfold.json").write_text(json.dumps(content))
+    with refused("not a file in its folder"):
+        stepfold.load(sent, like=reference)
+
+
+def test_a_folder_of_links_into_a_download_cache_loads(exported):
+    _, reference, folder = exported
+    (snapshot := folder.parent / "snapshot").mkdir()
+    for i, path in enumerate(list(folder.iterdir())):
+        (snapshot / path.name).symlink_to(path.rename(folder / f"blob{i}"))
+    assert error(sample(stepfold.load(snapshot, like=reference), 1), sample(reference, 1)) < 1e-5
 
 
 def test_like_is_compared_with_the_file_again_when_its_weights_change(exported):

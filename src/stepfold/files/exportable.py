@@ -31,6 +31,8 @@ class _Stop(BaseException):
 
 
 class _Strict(Recorder):
+    work: tuple[object, ...] = ()  # stands for the operations, and the numbers and held tensors that they read
+
     def give_up(self, reason: str) -> None:
         """Stop before the operation is carried out, since it could be an edit to one of the user's tensors."""
         self.fault = self.fault or reason
@@ -49,7 +51,9 @@ def run_example(original: Callable[..., Any], call: Call) -> Example:
         second, result = _record(method, call)
         if len(second.outputs) > len(result.tensors):
             raise StageError("it keeps tensors for later, outside its result")
-        if reason := second.profile.opaque or before.opaque:
+        # A file freezes all that the code reads, so state that guards cannot watch matters only if it shows.
+        hidden = before.opaque if before.opaque and _differs(method, call, second) else ""
+        if reason := second.profile.opaque or hidden:
             raise StageError(f"{reason}, and a file can hold only arithmetic on tensors")
         if not before.hold() and State(roots, first.profile).contents() != contents:
             raise StageError("it changes its own state, or a global, at every call")
@@ -58,12 +62,19 @@ def run_example(original: Callable[..., Any], call: Call) -> Example:
     return Example(copier, list(weights.values()), result)
 
 
-def _record(method: Callable[..., Any], call: Call) -> tuple[Recorder, Result]:
+def _differs(method: Callable[..., Any], call: Call, earlier: _Strict) -> bool:
+    """Tell whether the call has other operations or numbers when it is made again."""
+    again, _ = _record(method, call)
+    return again.work != earlier.work
+
+
+def _record(method: Callable[..., Any], call: Call) -> tuple[_Strict, Result]:
     recorder = _Strict(call := copy_call(call))
     with contextlib.suppress(_Stop):  # The recorder has the reason.
         result = Result(recorder.run(method), call)
         gc.collect()  # A tensor in a cycle of garbage would count as kept.
-        recorder.finish(result.tensors)
+        if recording := recorder.finish(result.tensors):
+            recorder.work = recording.key, repr(recorder.values.scalars), *map(id, recorder.values.held)
     if recorder.fault:
         raise StageError(recorder.fault)
     if recorder.draws:

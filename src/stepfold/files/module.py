@@ -38,7 +38,9 @@ def open_runner(path: Path, device: torch.device, backend: str, runtime: Runtime
         raise
     except Exception as error:  # The runtimes' exceptions share no base class.
         text = str(error).lower()
-        if any(sign in text for sign in ("external", "no such file", "file_size")):
+        if "outside the base directory" in text:
+            cause = f"{name} does not follow links to external data; copy the files to one folder, or use onnxruntime"
+        elif any(sign in text for sign in ("external", "no such file", "file_size")):
             cause = "its external data is missing or cut short; keep the data files beside it"
         elif any(
             sign in text for sign in ("protobuf", "no graph", "have a graph", "opset in the model", "unable to read")

@@ -126,7 +126,7 @@ class StandIn(Stage):
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.source.file.stop_recording()
         if context.inner is not None:
-            context.inner[self] += 1
+            context.inner[self] = context.inner.get(self, 0) + 1
         call, compares = Call(args, kwargs), self.source.compare and not self._empty
         given, others = self._name(call)
         outputs = self.source.file.run(given)
