@@ -1,4 +1,4 @@
-"""stepfold, from an empty store."""
+"""stepfold, from an empty store. `source=FOLDER` takes the package from another checkout's `src`."""
 
 import atexit
 import shutil
@@ -6,11 +6,15 @@ import sys
 import tempfile
 from typing import Any
 
-import stepfold
 from benchmarks.workloads import Workload
 
 
-def set_up(workload: Workload, model: Any, **options: Any) -> dict[str, Any]:
+def set_up(workload: Workload, model: Any, source: str = "", **options: Any) -> dict[str, Any]:
+    sys.path[:0] = [source] if source else []
+    import stepfold
+
+    if not stepfold.__file__.startswith(source):
+        raise RuntimeError(f"stepfold came from {stepfold.__file__}; give the absolute path of a checkout's src")
     store = tempfile.mkdtemp(prefix="stepfold-benchmark-")
     atexit.register(shutil.rmtree, store, ignore_errors=True)
     goal = {name: options.pop(name) for name in ("min_psnr", "search_seconds", "methods") if name in options}

@@ -18,12 +18,11 @@ from stepfold.backends.ort.providers import CPU, CUDA, TENSORRT
 from stepfold.base.lane import Lane
 from stepfold.base.options import Runtime
 from stepfold.base.tensors import device_digest
+from stepfold.capture.guards import Guards
 from stepfold.graph import duplicate, is_tensor, placeholders, source, spec, to_function
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, move_to_device
-from stepfold.capture.guards import Guards
-from stepfold.runtime import router
-from stepfold.runtime import readback
+from stepfold.runtime import readback, router
 
 GPU = torch.device("cuda", 1)
 

@@ -86,7 +86,7 @@ READS = {
     "equal": lambda x: 1 + torch.equal(x[0, :1].sign(), x[1, :1].sign()),
     "spelled out": lambda x: torch.tensor([x[0, 0].sign()]),
     "legacy constructor": lambda x: torch.Tensor([x[0, 0].sign()]),
-    "indices": lambda x: x[[(x[0, 0] > 0).long()]].sum(),
+    "indices": lambda x: x[[(x[0, 0] > 0).long()], :].sum(),
     "slice": lambda x: x[: 1 + (x[0, 0] > 0).long()].sum(),
     "text": lambda x: len(f"{x[0, 0].sign()}"),
 }

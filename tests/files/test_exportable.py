@@ -67,6 +67,7 @@ SHIFT = torch.ones(8)
 def test_hooks_locks_globals_caches_and_rebuilt_lists_export(tmp_path):
     def body(self, x, gain):
         with self.lock:
+            print("a model may talk")
             self.scratch = [None, 0]
             if self.table is None:
                 self.table = torch.arange(8.0)

@@ -262,7 +262,7 @@ def test_a_fork_while_another_thread_checks(monkeypatch):
     monkeypatch.setattr(aten, "load", lambda *args: (inside.set(), forked.wait(), load(*args))[-1])
     thread = threading.Thread(target=torch.no_grad()(fast), args=[torch.randn(2, 8)])
     thread.start()
-    inside.wait()
+    assert inside.wait(60)
     child = os.fork()
     forked.set()
     if child == 0:

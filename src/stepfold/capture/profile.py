@@ -46,9 +46,14 @@ _HANDOVERS = ("Thread.start", "Condition.notify", "Condition.wait", "SimpleQueue
 
 _PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 # The recorder's own machinery. ComfyUI's and Dynamo's wrappers are part of the call.
+DYNAMO = str(_TORCH / "_dynamo")
 _OWN = (
+    DYNAMO,
     *(str(_PACKAGE / name) for name in ("base", "capture", "runtime", "policies")),
-    *(str(_TORCH / name) for name in ("overrides.py", "_ops.py", "_library", "utils/_pytree.py", "utils/_device.py")),
+    *(
+        str(_TORCH / name)
+        for name in ("overrides.py", "_ops.py", "_library", "jit/_builtins.py", "utils/_pytree.py", "utils/_device.py")
+    ),
     "<frozen importlib",
     typing.__file__,  # A nested function's annotations run it, and its caches lead to every class in the process.
 )
@@ -71,6 +76,7 @@ class Profile:
         self.code: dict[int, types.CodeType] = {}
         self.getters: set[Any] = set()  # of torch's global settings
         self.opaque = ""  # why only running the Python again can tell what the call does
+        self.draws = False  # from one of Python's generators
         self._recorder, self._judged = recorder, set[Any]()
         self._own: dict[int, types.CodeType] = {}
         self._importing: types.FrameType | None = None
@@ -90,9 +96,7 @@ class Profile:
             elif code is _SHY and _nests(**frame.f_locals):
                 self._recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
         elif event == "c_call" and id(frame.f_code) in self.code:
-            if (key := (type(function.__self__), function.__module__, function.__qualname__)) not in self._judged:
-                self._judged.add(key)
-                self._judge(function)
+            self._judge(function)
 
     def _meet(self, code: types.CodeType) -> None:
         own = code.co_filename.startswith(_OWN) or code.co_name == "is_dynamo_compiling"
@@ -105,6 +109,9 @@ class Profile:
     def _judge(self, function: Any) -> None:
         recorder = self._recorder
         owner, name, module = function.__self__, function.__name__, function.__module__ or ""
+        if (key := (type(owner), module, function.__qualname__)) in self._judged:
+            return
+        self._judged.add(key)
         if function.__qualname__ in _HANDOVERS or (module == "_thread" and name.startswith("start")):
             recorder.give_up("it works with another thread")
         elif name.startswith("_pop_torch_dispatch"):
@@ -117,6 +124,7 @@ class Profile:
             recorder.give_up(f"it calls {module}.{name}, a compiled extension that torch knows nothing about")
         else:
             self.opaque = f"it calls {function.__qualname__}"
+            self.draws |= "random" in type(owner).__module__
 
 
 def native(kind: type) -> type:

@@ -159,7 +159,9 @@ class Recorder(Tape, TorchFunctionMode):
         if about.random:
             return self._draw(op, about, args, kwargs)
         attends = "scaled_dot" in about.name
-        if (attends or "batch_norm" in about.name) and is_training(op, args, kwargs):
+        if (attends or ("batch_norm" in about.name and "functional" not in about.name)) and is_training(
+            op, args, kwargs
+        ):
             raise Unfit("it is in training mode, where it updates statistics or drops values; call .eval()")
         encoded, place = list(args), about.scalar
         if 0 <= place < len(args) and _is_scalar(args[place]) and not (place and _is_scalar(args[0])):

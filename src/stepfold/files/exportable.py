@@ -52,8 +52,8 @@ def run_example(original: Callable[..., Any], call: Call) -> Example:
         if len(second.outputs) > len(result.tensors):
             raise StageError("it keeps tensors for later, outside its result")
         # A file freezes all that the code reads, so state that guards cannot watch matters only if it shows.
-        hidden = before.opaque if before.opaque and _differs(method, call, second) else ""
-        if reason := second.profile.opaque or hidden:
+        reason = second.profile.opaque or before.opaque
+        if reason and (second.profile.draws or _differs(method, call, second)):
             raise StageError(f"{reason}, and a file can hold only arithmetic on tensors")
         if not before.hold() and State(roots, first.profile).contents() != contents:
             raise StageError("it changes its own state, or a global, at every call")

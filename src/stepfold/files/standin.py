@@ -17,9 +17,9 @@ from stepfold.base.libraries import WRAPPED_FORWARD
 from stepfold.base.lru import LRU
 from stepfold.base.machine import fork_safe_lock
 from stepfold.base.options import Options
-from stepfold.capture.guards import Wrapper
 from stepfold.capture.profile import Profile
 from stepfold.capture.recorder import Recorder
+from stepfold.capture.walk import Wrapper
 from stepfold.errors import StageError, UsageError
 from stepfold.files.module import FileModule
 from stepfold.files.naming import argument_leaves, result_names

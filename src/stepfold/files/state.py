@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from stepfold.base.calls import CONSTANTS, is_plain
-from stepfold.capture.guards import Guards, Wrapper
+from stepfold.capture.guards import Guards
+from stepfold.capture.walk import Wrapper
 
 _NEVER_COPIED = (Tensor, type, types.FunctionType, types.ModuleType, logging.Logger)
 

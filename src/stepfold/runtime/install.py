@@ -15,7 +15,7 @@ from torch import nn
 
 from stepfold.base.libraries import WRAPPED_FORWARD
 from stepfold.base.options import Options
-from stepfold.capture.guards import Wrapper
+from stepfold.capture.walk import Wrapper
 from stepfold.errors import UsageError
 from stepfold.runtime.stage import Stage
 from stepfold.weights.dense import release

@@ -20,9 +20,9 @@ from stepfold.base.lane import is_capturing
 from stepfold.base.libraries import fetch_weights, without_fetching
 from stepfold.base.options import Options
 from stepfold.base.timing import now
-from stepfold.capture.guards import Wrapper
 from stepfold.capture.profile import COMPILED
 from stepfold.capture.recorder import Recorder
+from stepfold.capture.walk import Wrapper
 from stepfold.errors import FallbackWarning, StageError, summarise
 from stepfold.reports import StageReport
 from stepfold.runtime.refusals import Refusal

@@ -18,7 +18,7 @@ from stepfold.adapters.comfyui.site import Site
 from stepfold.api import make_options
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.base.options import Options
-from stepfold.capture.guards import Wrapper
+from stepfold.capture.walk import Wrapper
 from stepfold.reports import StageReport
 
 _SENTINEL = "stepfold_sentinel"

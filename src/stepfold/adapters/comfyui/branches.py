@@ -12,7 +12,7 @@ from torch import nn
 from stepfold.adapters.comfyui.accelerator import Accelerator, Settings, is_dynamic
 from stepfold.adapters.comfyui.files import DECODER, DENOISER, TEXT_ADAPTER
 from stepfold.adapters.comfyui.overriding import overriding
-from stepfold.capture.guards import Wrapper
+from stepfold.capture.walk import Wrapper
 from stepfold.errors import UsageError
 
 KEY = "stepfold"

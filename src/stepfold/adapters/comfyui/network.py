@@ -9,7 +9,7 @@ from uuid import UUID
 from torch import nn
 
 from stepfold.adapters.comfyui.overriding import overriding
-from stepfold.capture.guards import Wrapper
+from stepfold.capture.walk import Wrapper
 
 OPTIONS = "transformer_options"
 # Cosmos and Anima leave these on the network at each call. Nothing reads them.
