@@ -17,7 +17,7 @@ class UnavailableError(StepfoldError):
 
 
 class StageError(StepfoldError):
-    """A stage that cannot be captured, or whose engine failed its check."""
+    """A stage that cannot be recorded, or whose engine failed its check."""
 
 
 class MismatchError(StageError):

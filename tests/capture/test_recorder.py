@@ -208,3 +208,19 @@ def test_a_changed_private_interface_leaves_the_original_running(monkeypatch):
     x = torch.randn(2, 8)
     with pytest.warns(stepfold.FallbackWarning, match="cannot record calls on torch"):
         assert torch.equal(fast(x), twin(x))
+
+
+def test_writes_that_python_has_specialised_are_noticed():
+    class Settings:
+        gain = 1.0
+
+    def turn(settings, gain):
+        settings.gain = gain
+
+    fast, twin = pair(Function(lambda m, x: m.layer(x) * m.settings.gain, settings=Settings()))
+    for gain in (2.0, 3.0, 4.0):
+        for model in (fast, twin) * 200:
+            turn(model.settings, gain)
+        for x in torch.randn(4, 2, 8):
+            agree(fast, twin, lambda model, x=x: model(x))
+    assert only(fast).dry_calls <= 5

@@ -180,16 +180,16 @@ class EditsContext(NitroGen):
     ("kind", "reason"),
     [
         (OtherLayout, "has been replaced"),
-        (ReadsMore, "'game'"),
     ],
 )
 def test_a_subclass_that_the_program_cannot_follow_runs_by_submodule(kind, reason):
     falls_back(*pair(kind(), backend="torch"), reason)
 
 
-@pytest.mark.parametrize("kind", [OtherNoise, EarlierDraw, AsksTheHost, EditsContext])
+@pytest.mark.parametrize("kind", [OtherNoise, EarlierDraw, ReadsMore, AsksTheHost, EditsContext])
 def test_a_subclass_with_other_habits_stays_one_program(kind):
     fast, reference = pair(kind(), backend="torch")
+    assert error(frame(fast, 9), frame(reference, 9)) < 1e-5
     for seed in range(6):
         agree(fast, reference, lambda m: frame(m, seed), 1e-5)
     assert only(fast).name.endswith("get_action")

@@ -32,4 +32,4 @@ def test_every_stage_runs_on_an_engine(family, backend, request):
             lines = [line for line in TABLE.read_text().splitlines() if not line.startswith(f"| {family} | {used} |")]
             start = next(i for i, line in enumerate(lines) if line.startswith("| ---")) + 1
             TABLE.write_text("\n".join([*lines[:start], *sorted([*lines[start:], f"{row} {errors} |"])]) + "\n")
-    assert row in TABLE.read_text(), "run `pytest tests/test_families.py --write-docs`"
+    assert row in TABLE.read_text(), "run `pytest tests/runtime/test_families.py --write-docs`"

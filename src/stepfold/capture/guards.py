@@ -1,31 +1,53 @@
-"""A test, quick enough for every call, that nothing which a call's code could read has changed."""
+"""A test, quick enough for every call, that nothing which a call's code could read has changed.
 
+A step empties the processor's caches, so the test touches as few objects as it can, and its loops run in C.
+"""
+
+import ctypes
 import gc
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from operator import attrgetter, call, is_
+from operator import attrgetter, call
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from stepfold.capture.profile import Profile
 from stepfold.capture.walk import ABSENT, Walk, is_same
 
 _describe = attrgetter("shape", "dtype", "device", "requires_grad")
+# Up to Python 3.12 a dict has a version, after its length, that every edit changes (PEP 509).
+_VERSIONED = sys.version_info < (3, 13) and sys.maxsize > 2**32
+_VERSION_OFFSET = object.__basicsize__ + 8
 
 
 class Guards(Walk):
     def __init__(self, roots: Iterable[Any], profile: Profile) -> None:
         super().__init__(roots, profile)
-        self._scopes, self._keys = list(self._lookups.values()), [name for _, name in self._lookups]
-        self._lengths, self._members = list(map(len, self._sized)), list(self._current())
-        self._answers = list(map(call, self._probes))
-        self._kinds = list(map(_describe, self.tensors))
+        scopes, names, objects = list(self._lookups.values()), [name for _, name in self._lookups], self._objects
+        self._read_versions = _version_reader(self._tables)
+        self._versions = self._read_versions()
+        keys, values = list(map(dict.keys, self._tables)), map(dict.values, filter(dict.__len__, self._tables))
+        self._groups = (
+            _Members(keys, [*filter(None, keys), *values], tuple),
+            _Members(
+                [*self._containers, *self._sized],
+                self._containers,
+                lambda: chain(map(dict.get, scopes, names, repeat(ABSENT)), gc.get_referents(*objects)),
+            ),
+        )
+        self._answers, self._kinds = list(map(call, self._probes)), list(map(_describe, self.tensors))
 
     def hold(self) -> bool:
-        """Tell whether all is as it was. The loops run in C, since a step has just emptied the processor's caches."""
         try:
+            if (versions := self._read_versions()) is None or versions != self._versions:
+                if not self._groups[0].unchanged():
+                    return False
+                self._versions = versions
             return (
-                list(map(len, self._sized)) == self._lengths
-                and (all(map(is_, self._current(), self._members)) or self._has_equal_members())
+                self._groups[1].unchanged()
                 and list(map(_describe, self.tensors)) == self._kinds
                 and list(map(call, self._probes)) == self._answers
             )
@@ -40,13 +62,37 @@ class Guards(Walk):
     def reach(self, objects: Iterable[Any]) -> Iterator[bool]:
         return map(self.seen.__contains__, map(id, objects))
 
-    def _current(self) -> Iterator[Any]:
-        found = map(dict.get, self._scopes, self._keys, repeat(ABSENT))
-        return chain(chain.from_iterable(self._views), found, gc.get_referents(*self._objects), [ABSENT])
 
-    def _has_equal_members(self) -> bool:
-        """A number that has been written again is another object, which no code can tell from the first."""
-        members = list(self._current())
-        if len(members) == len(self._members) and all(map(is_same, members, self._members)):
-            self._members = members
-        return self._members is members
+class _Members:
+    """The lengths of some containers, the members of some, and whatever `more` gives."""
+
+    def __init__(self, sized: Sequence[Collection[Any]], views: Sequence[Iterable[Any]], more: Callable[[], Any]):
+        self._sized, self._views, self._more = sized, views, more
+        self.lengths, self.members = list(map(len, sized)), self._read()
+
+    def unchanged(self) -> bool:
+        if list(map(len, self._sized)) != self.lengths:
+            return False
+        members = self._read()
+        # A number that has been written again is another object, which no code can tell from the first.
+        if same := _pointers(members) == _pointers(self.members) or is_same(members, self.members):
+            self.members = members
+        return same
+
+    def _read(self) -> tuple[Any, ...]:
+        return *chain.from_iterable(self._views), *self._more()
+
+
+def _pointers(objects: tuple[Any, ...]) -> bytes:
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+
+
+def _version_reader(tables: Sequence[dict[Any, Any]]) -> Callable[[], bytes | None]:
+    """Return a function that gathers the versions of some dicts, which the caller keeps alive."""
+    if not (_VERSIONED and tables):
+        return lambda: None
+    start = min(map(id, tables))
+    places = np.array([(id(table) - start + _VERSION_OFFSET) // 8 for table in tables])
+    layout = {"shape": (int(places.max()) + 1,), "typestr": "u8", "data": (start, True), "version": 3}
+    words = np.asarray(SimpleNamespace(__array_interface__=layout))  # Only those places are ever read.
+    return lambda: words[places].tobytes()

@@ -56,12 +56,16 @@ class Walk:
         self.code, self.getters, self.opaque = dict(profile.code), set(profile.getters), ""
         self.seen: dict[int, Any] = {}
         self._names = {name for code in self.code.values() for name in _read(code)[0]}
+        # A slice of a ModuleList makes a new module, and that names every table.
+        readers = [_read(code)[0] for code in self.code.values() if code.co_qualname != "Module.__init__"]
+        self._unread = INERT_ATTRIBUTES.difference(*readers)
         self._strings = {item for code in self.code.values() for item in code.co_consts if type(item) is str}
         # torch itself uses contextlib to call a mode.
         self._unreached = {key: code for key, code in self.code.items() if code.co_filename != contextlib.__file__}
         self._pending, self._modules = [*roots, Tensor], list[Any]()
-        self._sized: list[Any] = []  # containers, by their length
-        self._views: list[Iterable[Any]] = []  # and by their members
+        self._tables: list[dict[Any, Any]] = []  # by their keys and values
+        self._containers: list[Collection[Any]] = []  # by their members
+        self._sized: list[Collection[Any]] = []  # by their length alone
         self._objects: list[Any] = []  # by what they refer to: class, attributes, slots, code, contents
         self._lookups: dict[tuple[int, str], dict[str, Any]] = {}  # names in a namespace
         self._probes: list[Callable[[], object]] = list(filter(self._can_probe, self.getters))
@@ -127,8 +131,7 @@ class Walk:
         if issubclass(base, dict):
             self._mapping(value)
         elif base in (list, deque, set):
-            self._sized.append(value)
-            self._views.append(value)
+            self._containers.append(value)
             self._pending += value
         elif base in (tuple, frozenset):
             self._pending += value
@@ -141,16 +144,15 @@ class Walk:
             self._objects.append(value)
             self._pending += [kind, *(item for item in gc.get_referents(value) if item is not state)]
             if state is not None:
-                self._mapping(state, _unread(self._names) if isinstance(value, nn.Module) else ())
+                self._mapping(state, self._unread if isinstance(value, nn.Module) else ())
 
     def _mapping(self, table: dict[Any, Any], unread: Collection[str] = ()) -> None:
-        base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
         self.seen[id(table)] = table
-        self._sized.append(base.keys(table) if type(table) is not base else table)
-        if base.__len__(table):
-            self._views += base.keys(table), base.values(table)
-            self._pending += [key for key in base.keys(table) if type(key) is not str]
-            self._pending += [item for key, item in base.items(table) if key not in unread]
+        self._tables.append(table)
+        self._pending += [key for key in dict.keys(table) if type(key) is not str]
+        self._pending += [item for key, item in dict.items(table) if key not in unread]
+        if isinstance(table, OrderedDict) and dict.__len__(table) > 1:  # Its order is kept apart from its entries.
+            self._containers.append(OrderedDict.keys(table))
 
     def _special(self, value: Any, base: type) -> None:
         """Follow what is written in C and keeps its state to itself."""
@@ -180,8 +182,7 @@ class Walk:
     def _class(self, kind: type) -> None:
         if not kind.__flags__ & 1 << 8:  # It is not immutable.
             members = vars(kind)
-            self._sized.append(members)
-            self._views += members.keys(), members.values()
+            self._tables += gc.get_referents(members)
             self._probes.append(partial(getattr, kind, "__mro__")) if kind.__bases__ != (object,) else None
             self._pending += [*kind.__bases__, type(kind)]
             for name, item in members.items():
@@ -260,10 +261,6 @@ def _read(code: types.CodeType) -> tuple[frozenset[str], list[list[str]], list[s
             imports += ["." * steps[i - 2].argval + item.argval] if item.opname == "IMPORT_NAME" else []
     constants = chain.from_iterable(item if type(item) in (tuple, frozenset) else [item] for item in code.co_consts)
     return frozenset([*code.co_names, *(item for item in constants if type(item) is str)]), paths, imports
-
-
-def _unread(names: Collection[str]) -> Collection[str]:
-    return INERT_ATTRIBUTES.difference(filter(names.__contains__, INERT_ATTRIBUTES))
 
 
 def _members(kind: type) -> set[str]:

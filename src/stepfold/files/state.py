@@ -70,4 +70,5 @@ class State(Guards):
                 return value, type(value)
             return (places[id(value)], type(value)) if id(value) in places else id(value)
 
-        return [self._lengths, self._answers, self._kinds, *map(describe, self._members)]
+        values = [self._answers, self._kinds, *(describe(item) for group in self._groups for item in group.members)]
+        return [*(group.lengths for group in self._groups), *values]

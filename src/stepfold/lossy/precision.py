@@ -47,7 +47,7 @@ def formats(device: torch.device) -> list[str]:
 
 
 def find_layers(graph: Graph) -> dict[str, list[Node]]:
-    """Name the linear layers after the weights that they read, which are the same in any capture of the stage."""
+    """Name the linear layers after the weights that they read, which are the same in any recording of the stage."""
     fixed, layers = weights_only(graph), defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         x, weight, bias = arguments(node).values()

@@ -87,11 +87,11 @@ class _SteadyRouter(Router):
 
 
 class Loop(Stage):
-    __slots__ = ("_on_host", "_unlisted")
+    __slots__ = ("_on_host", "_reads_more")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._on_host, self._unlisted = True, False
+        self._on_host, self._reads_more = True, False
 
     @property
     def _adapter(self) -> Adapter:
@@ -105,37 +105,30 @@ class Loop(Stage):
                 self.original(*call.args, **call.kwargs)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        request = self._adapter.request([*args, *kwargs.values()])
-        if request is None or self._unlisted:
-            self._count_refusal(
-                Refusal(self.tally.reason if self._unlisted else "its arguments are not the usual ones")
-            )
+        given = [*args, *kwargs.values()]
+        if (request := self._adapter.request(given)) is None:
+            self._count_refusal(Refusal("its arguments are not the usual ones"))
             return self.original(*args, **kwargs)
-        arguments, device = request
+        arguments, device = given if self._reads_more else request[0], request[1]
         on_host = not readback.is_remote(torch.empty(0, device=device))
         if self.router is None or on_host != self._on_host:
             # To look for repeated inputs on a GPU is to wait for them, and to cut the program is a second launch.
             options = self.options if on_host else replace(self.options, skip=self.options.skip | {"reuse"})
             self.router, self._on_host = _SteadyRouter(self.module, options, self.tally), on_host
-        generator = torch.get_device_module(device) if device.type != "cpu" else torch
-        stream, delegate = generator.get_rng_state(*[device] * (device.type != "cpu")), True
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        stream, named = generator.get_state(), dict(zip(kwargs, arguments[len(args) :], strict=True))
         try:
             with _grad_mode(self.original)():
-                value = super()._answer(
-                    tuple(arguments[: len(args)]), dict(zip(kwargs, arguments[len(args) :], strict=True))
-                )
+                value = super()._answer(tuple(arguments[: len(args)]), named)
             # A substitute cannot raise, so it gives NaNs for input that the model would refuse.
             if not on_host or all_finite(Result(value, Call((), {})).tensors):
                 return value
-            delegate = False
         except _AsWritten:
-            pass
+            return self.original(*args, **kwargs)
         except Unlisted as error:
-            self._unlisted = not error.missing
-            self._count_refusal(Refusal(str(error))) if self._unlisted else None
-            delegate = self._unlisted
-        generator.set_rng_state(stream, *[device] * (device.type != "cpu"))
-        with contextlib.nullcontext() if delegate else standing_aside():
+            self._reads_more = not error.missing
+        generator.set_state(stream)
+        with standing_aside():
             return self.original(*args, **kwargs)
 
     def _record(self, router: Router, attempt: Attempt) -> Any:

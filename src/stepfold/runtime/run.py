@@ -1,5 +1,6 @@
 """A route is engines that have passed the check. A run is one call on its way through them."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -143,7 +144,8 @@ class Run:
         # Any other part would run early too, and its results would be kept.
         guessed = all(any(name in self._remote for name in part.reads) for part in plan.parts[:-1])
         if guessed and getattr(self.engines[-1], "provider", "") == "CUDA graph" and not plan.indexes:
-            with torch.set_grad_enabled(False), without_autocast():
+            # After a change to the stage anything may go wrong. If there was none, `outputs` meets the same fault.
+            with contextlib.suppress(Exception), torch.set_grad_enabled(False), without_autocast():
                 self._outputs = self._run_on_guesses()
 
     def inputs(self, place: int) -> list[Tensor]:
