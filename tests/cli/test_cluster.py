@@ -81,11 +81,11 @@ class TestOnRay:
         assert Path(reporter.environ()["HOME"], "ray_bootstrap_config.yaml").is_file()
         assert reporter.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
 
-    def test_a_batch_survives_a_killed_worker_with_one_build(self, folder, pipe, tmp_path, capsys, monkeypatch):
+    def test_a_batch_survives_a_killed_worker(self, folder, pipe, tmp_path, capsys, monkeypatch):
         collect, killed = cluster.Cluster._collect, []
 
         def collect_and_kill(self, reference):
-            """Kill the worker that built, once it has made two pictures. Its next task is lost with it."""
+            """Kill the first worker, once it has made two pictures. Its next task is lost with it."""
             seat, result = self._running[reference], collect(self, reference)
             if seat.pictures == 2 and not killed:
                 killed.append(int(seat.name.split()[-1]))
@@ -104,7 +104,7 @@ class TestOnRay:
         for seed in range(6):
             assert same(out / f"seed-{seed}.png", original(pipe, seed, prompt=prompt(seed), num_inference_steps=2))
         rows = re.findall(r"process (\d+) +\d+ +\d+ +0 +(\d+)", printed.out)
-        assert len(rows) >= 2 and [int(process) for process, builds in rows if int(builds)] == killed
+        assert len(rows) >= 2 and (str(killed[0]), "0") in rows
         assert Image.open(tmp_path / "both.jpg").height > 4 * 256
 
     def test_the_serve_example_survives_a_killed_replica(self, ray, folder, pipe):
@@ -152,10 +152,10 @@ def test_a_worker_with_a_store_of_its_own_neither_builds_nor_searches(folder, tm
     for name in ("first", "second"):
         words = f"generate {folder}/plain --steps 6 --min-psnr {floor} --cache-dir {tmp_path / name}"
         arguments, worker = make_parser().parse_args(words.split()), cluster.Worker()
-        worker.load(Recipe.parse(arguments), Speed.parse(arguments, "torch"))
+        worker.load(Recipe.parse(arguments), Speed.parse(arguments, "onnxruntime"))
         result, report, built = worker.paint(Task(None, 50), built, search, True)
         (stage,), search = report.stages, report.lossy
-        assert (stage.builds > 0, stage.eager_calls, bool(search.methods)) == (name == "first", 0, floor == 10)
+        assert (stage.builds > 0, stage.reason, bool(search.methods)) == (name == "first", None, floor == 10)
         pictures += result.pictures
         monkeypatch.delattr("stepfold.lossy.search.Search.run", raising=False)
     assert same(*pictures)

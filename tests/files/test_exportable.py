@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import random
+import sys
 import threading
 import time
 
@@ -67,7 +68,7 @@ SHIFT = torch.ones(8)
 def test_hooks_locks_globals_caches_and_rebuilt_lists_export(tmp_path):
     def body(self, x, gain):
         with self.lock:
-            print("a model may talk")
+            sys.stdout.write("A model may talk.")
             self.scratch = [None, 0]
             if self.table is None:
                 self.table = torch.arange(8.0)

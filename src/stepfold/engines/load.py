@@ -28,6 +28,9 @@ from stepfold.reports import StageReport
 
 logger = logging.getLogger("stepfold")
 
+# Fewer weights than this are rearranged before anyone wonders about the pause.
+_QUIET_BYTES = 2**26
+
 Held = dict[Hashable, int]  # the memory that an engine holds; engines share what has the same key
 
 
@@ -59,7 +62,9 @@ class Loader:
     def load(self, order: Order, part: Part, name: str) -> Loaded:
         held: Held = {}
         load = partial(self._load, order, held)
-        with without_autocast():  # What is stored must not depend on the caller's state.
+        slow = order.plan.options.progress and part.weight_bytes > _QUIET_BYTES and backends.get(name).build is None
+        # What is stored must not depend on the caller's autocast.
+        with announce(f"{self._tally.name}: preparing its {part.name} part", slow), without_autocast():
             engine = partitioned(load, part, name) if order.plan.options.partition else load(part, name)
         return Loaded(engine, name, held, order.profile)
 

@@ -135,15 +135,15 @@ def test_ctrl_c_at_any_moment(monkeypatch):
 
 
 def test_two_threads_that_see_the_same_idle_block_do_not_share_it(monkeypatch):
-    users, taken = buffers._users, []
+    users, taken = buffers.storage_users, []
 
     def overtaken(handle):
         count = users(handle)
-        monkeypatch.setattr(buffers, "_users", users)
+        monkeypatch.setattr(buffers, "storage_users", users)
         taken.append(buffers.empty((2**15,)))
         return count
 
     monkeypatch.setattr(buffers, "_blocks", [])
     buffers.empty((2**15,))
-    monkeypatch.setattr(buffers, "_users", overtaken)
+    monkeypatch.setattr(buffers, "storage_users", overtaken)
     assert buffers.empty((2**15,)).data_ptr() != taken[0].data_ptr()
