@@ -101,6 +101,7 @@ class Result:
 
     def __init__(self, value: Any, call: Call) -> None:
         self.tensors: list[Tensor] = []
+        self.containers: list[Any] = []  # other than the call's, and tuples
         self._known = {id(container): ("container", i) for i, container in enumerate(call.containers)}
         self._known |= {id(generator): ("generator", i) for i, generator in enumerate(call.generators)}
         self._known |= {
@@ -117,6 +118,7 @@ class Result:
             return "tensor", len(self.tensors) - 1
         if isinstance(value, (*CONSTANTS, torch.SymInt, torch.SymFloat, torch.SymBool)):
             return "constant", value
+        self.containers += [] if isinstance(value, tuple) else [value]
         return self._take_apart(value, depth)
 
     def _take_apart(self, value: Any, depth: int) -> Skeleton:

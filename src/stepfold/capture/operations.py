@@ -15,7 +15,7 @@ _WHOLE = frozenset(
     """linear matmul einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     scaled_dot_product_attention layer_norm group_norm batch_norm rms_norm softmax log_softmax max_pool2d
     adaptive_avg_pool2d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    upsample_bilinear2d upsample_bicubic2d reshape flatten unflatten chunk to contiguous outer
+    upsample_bilinear2d upsample_bicubic2d reshape flatten unflatten chunk to contiguous outer lstm gru
     fft_fftn fft_ifftn fft_fftshift fft_ifftshift""".split()
 )
 # What they do depends on strides, or on values that they read behind the dispatcher's back.
@@ -34,6 +34,8 @@ _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 _FILLS = {"full": 1, "full_like": 1, "fill": 1, "new_full": 2, "scalar_tensor": 0}
 # These read nothing of their tensor but its layout.
 _DRAWS = ("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "bernoulli_", "random_", "exponential_")
+# Their schemas do not say that in training they drop values or update statistics.
+MAY_TRAIN = ("scaled_dot", "_scaled_dot", "lstm", "gru", "batch_norm", "native_batch_norm", "cudnn_batch_norm")
 HEAVY = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv", "scaled_dot")
 
 
@@ -64,7 +66,7 @@ def facts(op: Operation) -> Facts:
         scalar=1 if plain in _ARITHMETIC else _FILLS.get(plain, -1),
         writes=writes,
         reshapes=torch.Tag.inplace_view in tags,
-        random=torch.Tag.nondeterministic_seeded in tags and "scaled_dot" not in name,
+        random=torch.Tag.nondeterministic_seeded in tags and not name.startswith(MAY_TRAIN),
         tells=torch.Tag.dynamic_output_shape in tags or any("Tensor" not in kind for kind in returns),
     )
 
@@ -75,9 +77,9 @@ def is_pure_draw(name: str, tensors: int) -> bool:
 
 
 def is_training(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Tell whether attention drops values, or a batch norm updates its statistics. Their schemas do not say."""
     given = dict(zip((item.name for item in schema(op).arguments), args, strict=False)) | dict(kwargs)
-    return bool(given.get("dropout_p") or (given.get("training") and given.get("running_mean") is not None))
+    drops = given.get("dropout_p") or (given.get("train") and given.get("dropout"))
+    return bool(drops or (given.get("training") and given.get("running_mean") is not None))
 
 
 @cache

@@ -16,7 +16,7 @@ from stepfold.base import torch_private
 from stepfold.base.calls import Call
 from stepfold.base.tensors import memory
 from stepfold.base.timing import Stopwatch
-from stepfold.capture.operations import Facts, facts, functional, is_pure_draw, is_training, switches
+from stepfold.capture.operations import MAY_TRAIN, Facts, facts, functional, is_pure_draw, is_training, switches
 from stepfold.capture.profile import Profile
 from stepfold.capture.recording import Layout, Recording, Step
 from stepfold.capture.tape import Tape, Unfit
@@ -158,10 +158,7 @@ class Recorder(Tape, TorchFunctionMode):
             raise Unfit(f"it uses {op}, which a graph cannot hold" if about.unfit else "it has too many operations")
         if about.random:
             return self._draw(op, about, args, kwargs)
-        attends = "scaled_dot" in about.name
-        if (attends or ("batch_norm" in about.name and "functional" not in about.name)) and is_training(
-            op, args, kwargs
-        ):
+        if about.name.startswith(MAY_TRAIN) and is_training(op, args, kwargs):
             raise Unfit("it is in training mode, where it updates statistics or drops values; call .eval()")
         encoded, place = list(args), about.scalar
         if 0 <= place < len(args) and _is_scalar(args[place]) and not (place and _is_scalar(args[0])):
@@ -174,7 +171,7 @@ class Recorder(Tape, TorchFunctionMode):
                 raise Unfit("it edits an input or one of its own tensors in place")
             if functional(op) is None or tells or (name in kwargs and not target.numel()):
                 raise Unfit(f"it uses {op}, which a graph cannot hold")
-        setting = torch_private.attention_kernels() if attends else None
+        setting: Any = torch_private.attention_kernels() if "scaled_dot" in about.name else torch.get_default_dtype()
         if op is aten.index.Tensor:  # Its size depends on its masks alone.
             masks = [item for item in args[1] if item is not None and item.dtype in (torch.bool, torch.uint8)]
             counts = [self._operate(aten.count_nonzero.default, (mask,), {}) for mask in masks]

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from stepfold.base import torch_private
 from stepfold.base.calls import CONSTANTS, is_plain
-from stepfold.base.tensors import aliases
+from stepfold.base.machine import tf32
+from stepfold.base.tensors import aliases, digest
 from stepfold.base.timing import now
 from stepfold.capture.operations import HEAVY, facts
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
@@ -34,10 +35,11 @@ class Tape:
         self.fault = ""  # why there is no recording
         self.busy = False  # what is running is not the call's own code
         self.seconds = 0.0  # of arithmetic
-        self.values: Any = Values(inputs, [], [], [])
+        self.values: Any = Values(list(inputs), [], [], [])
         self.learnt: list[str] = []
         self.outputs: list[Tensor] = []  # the result's tensors, then any others that outlive the call
-        self._fills: list[int] = []  # those that between them cover all such memory
+        self.fills: list[int] = []  # those that between them cover all such memory
+        self._copies: list[tuple[list[Tensor], int, Tensor]] = []  # of tensors that NumPy could edit meanwhile
         self._steps: list[Step] = []
         self._roots: list[int] = []
         self._slots: dict[int, tuple[ref[Tensor], int]] = {}
@@ -47,6 +49,8 @@ class Tape:
     def finish(self, results: Sequence[Tensor]) -> Recording | None:
         """Return the known recording that the call followed, or a new one; or None, with a `fault`."""
         try:
+            if any(digest(tensors[i]) != digest(copy) for tensors, i, copy in self._copies):
+                raise Unfit("it edits an input or one of its own tensors in place")
             if self.fault:
                 return None
             outputs = list(map(self._slot, results))
@@ -57,9 +61,9 @@ class Tape:
         alive = self._alive()
         for i, (tensor, slot) in enumerate(zip(results, outputs, strict=True)):
             if self._roots[slot] in alive and _covers(tensor, alive[self._roots[slot]]):
-                self._fills.append(i)
+                self.fills.append(i)
                 del alive[self._roots[slot]]
-        self._fills += range(len(outputs), len(outputs) + len(alive))
+        self.fills += range(len(outputs), len(outputs) + len(alive))
         self.outputs = [*results, *(_on(storage, layouts[slot]) for slot, storage in alive.items())]
         outputs += alive
         for known in self.following:
@@ -75,7 +79,7 @@ class Tape:
     def fill(self, outputs: Sequence[Tensor]) -> None:
         """Put an engine's results into the tensors that outlive the call."""
         with torch.inference_mode():
-            for i in self._fills:
+            for i in self.fills:
                 self.outputs[i].copy_(outputs[i])
         self.following = []
 
@@ -84,8 +88,11 @@ class Tape:
         if self.following:
             alive, start = self._alive(), now()
             recording = Recording(tuple(self._steps), tuple(self._roots), ())
+            held, inputs = list(self.values.held), list(self.values.input)
+            for given, i, copy in self._copies:
+                (held if given is self.values.held else inputs)[i] = copy
             with torch.inference_mode():
-                tensors = recording.replay(self.values, alive)
+                tensors = recording.replay(self.values._replace(input=inputs, held=held), alive)
                 for slot, storage in alive.items():
                     _on(storage, recording.layouts[slot]).copy_(tensors[slot])
             self.following, self.seconds = [], self.seconds + now() - start
@@ -157,7 +164,10 @@ class Tape:
         self._steps.append(step)
 
     def _source(self, kind: str, what: Any, tensor: Tensor, ours: bool = False) -> int:
-        step = Step(kind, (what,), (), None, len(self._roots), (Layout.of(tensor),), False, (None,))
+        setting = None if self._steps else (tf32(), torch.get_num_threads())  # Engines are made for these.
+        if self.following and kind in ("input", "held") and _may_be_an_arrays(tensor):
+            self._copies.append((getattr(self.values, kind), what, tensor.clone()))
+        step = Step(kind, (what,), (), setting, len(self._roots), (Layout.of(tensor),), False, (None,))
         self._follow(step, len(step))
         self._add(step, [tensor], ours)
         return step.first
@@ -196,6 +206,11 @@ class Tape:
         """Return the memory that the call has made and something still refers to, by its first tensor."""
         found = {slot: storage() for storage, slot in self._made.values()}
         return {slot: storage for slot in sorted(found) if (storage := found[slot]) is not None and storage.nbytes()}
+
+
+def _may_be_an_arrays(tensor: Tensor) -> bool:
+    """Memory that NumPy shares cannot be resized. Nor can a mapped checkpoint's, which is too large to copy."""
+    return type(tensor) is Tensor and tensor.nbytes <= 2**22 and not tensor.untyped_storage().resizable()
 
 
 def _covers(tensor: Tensor, storage: torch.UntypedStorage) -> bool:

@@ -39,6 +39,7 @@ _BY_NAME = (logging.Logger, logging.Manager)
 _STANDARD = sysconfig.get_path("stdlib")
 _STATELESS = ("torch", "numpy", "typing", "types", "_abc", "builtins.code", "builtins.ellipsis", "builtins.NotImpl")
 _USES = {"__next__", "__getitem__", "__call__", "__float__", "__index__", "__bool__", "__len__"}
+_HIGHER_ORDER = {"map", "filter", "iter", "partial", "starmap", "defaultdict"}
 _CACHED = type(cache(len))
 
 
@@ -208,7 +209,9 @@ class Walk:
                 value = self._look_up(function.__builtins__, name) if value is ABSENT else value
                 while attributes and isinstance(value, types.ModuleType) and attributes[0] in vars(value):
                     value = self._look_up(vars(value), attributes.pop(0))
-                self._global(value, scope)
+                # A C function that is handed to another is called where the profile cannot see.
+                handed = not (_HIGHER_ORDER.isdisjoint(code.co_names) or _is_library(scope))
+                self._pending.append(value) if handed and callable(value) else self._global(value, scope)
             for name in imports:
                 name = importlib.util.resolve_name(name, scope.get("__package__"))
                 self._pending += sys.modules.get(name), sys.modules.get(name.partition(".")[0])

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from stepfold.base.tensors import aliases, text_digest
 from stepfold.base.torch_private import without_autocast
-from stepfold.graph import TRANSIENT, ancestors, duplicate, placeholders, source, spec
+from stepfold.graph import TRANSIENT, ancestors, duplicate, is_tensor, placeholders, source, spec
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 
 # Engines for other sizes, other parts and other stages find the same value here while any engine holds it.
@@ -60,7 +60,10 @@ class Folded:
             return text_digest(self._weights[str(node.target)].digest)
         target: Any = node.target
         name = target.name() if hasattr(target, "overloadpacket") else target.__qualname__
-        return text_digest(name, map_arg((node.args, node.kwargs), self._keys.__getitem__))
+        # What an operation gives can depend on torch's default type.
+        return text_digest(
+            name, is_tensor(node) and spec(node).dtype, map_arg((node.args, node.kwargs), self._keys.__getitem__)
+        )
 
     def _value(self, wanted: Node) -> Tensor:
         tensor = _computed.get(self._keys[wanted])

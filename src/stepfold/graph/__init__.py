@@ -99,6 +99,11 @@ def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def is_foreign(node: Node) -> bool:
+    """Tell another library's operator. Its Python can read anything, so it must run at every call."""
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+
+
 def has_effect(node: Node) -> bool:
     """Tell whether a node must run even if nothing reads it: it draws random numbers or asserts something."""
     schema = getattr(node.target, "_schema", None)

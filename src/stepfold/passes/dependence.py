@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from torch.fx import Graph, Node
 
-from stepfold.graph import ancestors, aten, has_effect, is_tensor, is_view, source
+from stepfold.graph import ancestors, aten, has_effect, is_foreign, is_tensor, is_view, source
 
 
 class Role(enum.Flag):
@@ -20,13 +20,13 @@ _BY_SOURCE = {"weight": Role.WEIGHTS, "size": Role.SIZES}
 
 
 def label(graph: Graph, roles: Mapping[str, Role]) -> dict[Node, Role]:
-    """An input with no role counts as the sample, and so does a node that draws random numbers or asserts."""
+    """An input with no role counts as the sample, and so does a node that has an effect or is another library's."""
     labels: dict[Node, Role] = {}
     for node in graph.nodes:
         if node.op == "placeholder":
             labels[node] = roles.get(str(node.target), _BY_SOURCE.get(source(node), Role.SAMPLE))
             continue
-        labels[node] = Role.SAMPLE if node.op == "output" or has_effect(node) else Role.WEIGHTS
+        labels[node] = Role.SAMPLE if node.op == "output" or has_effect(node) or is_foreign(node) else Role.WEIGHTS
         for item in node.all_input_nodes:
             labels[node] |= labels[item]
     return labels

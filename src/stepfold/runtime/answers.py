@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,18 @@ from stepfold.base.calls import Call, Result, Skeleton, rebuild_result
 from stepfold.base.lru import LRU
 from stepfold.capture.guards import Guards
 from stepfold.capture.recorder import Recorder
-from stepfold.capture.recording import Values
+from stepfold.capture.recording import Recording, Values
 
 # A walk takes longer than a dry run. After this many guards that never held, new ones are taken only now and then.
 _MAX_FUTILE, _RETAKE_EVERY = 3, 8
+
+
+class _Recipe(NamedTuple):
+    """How to make one of a result's tensors."""
+
+    base: tuple[str, int] | None  # the input, held tensor or other result whose memory it uses
+    layout: tuple[Any, ...]  # its shape and strides; none if it is the base itself
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,14 +33,18 @@ class Answer:
     learnt: Sequence[str]  # the values that the code looked at
     skeleton: Skeleton
     edits: Skeleton
-    tensors: Sequence[tuple[int, torch.Size, Sequence[int]]]  # where each first occurs, its shape and its strides
+    tensors: Sequence[_Recipe]
 
     def result(self, outputs: Sequence[Tensor], call: Call) -> Any:
-        """Copy an engine's tensors into ones that the caller owns, laid out and wrapped as the original's are."""
-        owned: list[Tensor] = []
-        for output, (first, shape, strides) in zip(outputs, self.tensors, strict=False):
-            owned.append(owned[first] if first < len(owned) else output.new_empty_strided(shape, strides).copy_(output))
-        return rebuild_result(self.skeleton, self.edits, owned, call)
+        """Copy an engine's tensors into ones that are laid out, share memory and are wrapped as the original's are."""
+        pairs = zip(outputs, self.tensors, strict=False)
+        own = [None if item.base else output.new_empty_strided(*item.layout).copy_(output) for output, item in pairs]
+        pools: dict[str, Any] = {"input": call.tensors, "held": self.values.held, "own": own}
+        for i, (base, layout, offset) in enumerate(self.tensors):
+            if base:
+                found = pools[base[0]][base[1]]
+                own[i] = found.as_strided(*layout, found.storage_offset() + offset) if layout else found
+        return rebuild_result(self.skeleton, self.edits, pools["own"], call)
 
 
 class Answers:
@@ -71,18 +83,35 @@ class Answers:
         self._filed.put(guards := Guards(roots, recorder.profile), LRU(1024))
         return guards, reason
 
-    def add(self, guards: Guards, key: Hashable, route: str, recorder: Recorder, result: Result) -> None:
+    def add(self, guards: Guards, key: Hashable, recording: Recording, recorder: Recorder, result: Result) -> None:
         call, answers = recorder.call, self._filed.get(guards)
         labelled = any(map(vars, (*call.tensors, *result.tensors))) or any(t.requires_grad for t in result.tensors)
         # Whether the answer fits would be known only after its noise had been drawn.
         unsure = recorder.draws and (recorder.learnt or call.generators)
-        if answers is None or labelled or unsure or any(guards.reach((*call.tensors, *call.containers))):
+        if (
+            answers is None
+            or labelled
+            or unsure
+            or any(guards.reach((*call.tensors, *call.containers, *result.containers)))
+        ):
             return
-        first: dict[int, int] = {}
-        tensors = [
-            (first.setdefault(id(tensor), i), tensor.shape, torch.empty_like(tensor, device="meta").stride())
-            for i, tensor in enumerate(result.tensors)
-        ]
+        tensors = list(_recipes(recording, recorder, result.tensors))
         values = recorder.values._replace(input=(), noise=())
-        answer = Answer(route, values, recorder.draws, recorder.learnt, result.skeleton, result.edits, tensors)
+        answer = Answer(recording.key, values, recorder.draws, recorder.learnt, result.skeleton, result.edits, tensors)
         answers.put(key, [answer, *[item for item in answers.get(key) or () if item.learnt != answer.learnt][:3]])
+
+
+def _recipes(recording: Recording, recorder: Recorder, tensors: Sequence[Tensor]) -> Iterator[_Recipe]:
+    roots = [recording.roots[slot] for slot in recording.outputs]
+    bases = {step.first: (step.op, step.args[0]) for step in recording.steps if step.op in ("input", "held")}
+    bases |= {roots[i]: ("own", i) for i in recorder.fills if i < len(tensors)}
+    pools, first = {"input": recorder.values.input, "held": recorder.values.held, "own": tensors}, dict[int, int]()
+    for i, tensor in enumerate(tensors):
+        base = ("own", first[id(tensor)]) if first.setdefault(id(tensor), i) < i else bases.get(roots[i])
+        found = pools[base[0]][base[1]] if base and base != ("own", i) else None
+        if found is tensor:
+            yield _Recipe(base, ())
+        elif found is not None and found.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
+            yield _Recipe(base, (tensor.shape, tensor.stride()), tensor.storage_offset() - found.storage_offset())
+        else:
+            yield _Recipe(None, (tensor.shape, torch.empty_like(tensor, device="meta").stride()))

@@ -30,20 +30,26 @@ Loops = Callable[[str, nn.Module, Options], Mapping[str, type[Stage]]]
 class Attributes(dict[str, Any]):
     """The `__dict__` of a module with stages.
 
-    A stage answers for its own module. Shallow copies, DataParallel's replicas and pickles are all made from
-    `__dict__.copy()`, which here leaves the stages out.
+    A stage answers for its own module. Shallow copies, DataParallel's replicas and pickles are all made by
+    copying a `__dict__` or listing its keys, and here those leave the stages out.
     """
 
     __slots__ = ("stages",)
     stages: dict[str, Stage]
 
     def copy(self) -> dict[str, Any]:
-        state = {name: value for name, value in self.items() if not isinstance(value, _DeepCopier)}
-        for name, stage in self.items():
+        state = {name: value for name, value in dict.items(self) if not isinstance(value, _DeepCopier)}
+        for name, stage in super().items():
             if isinstance(stage, Stage) and stage.module.__dict__ is self and not stage.permanent:
                 state[name] = stage.original if name == WRAPPED_FORWARD else stage.replaced
                 state.pop(name) if state[name] is None else None
         return state
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (), None, None, iter(self.copy().items())

@@ -127,7 +127,7 @@ class Router:
             if isinstance(verdict, Run):
                 self._refusals.discard(attempt.kind)
                 if guards and result and not (new or dry_reason):
-                    self._answers.add(guards, attempt.key, recording.key, recorder, result)
+                    self._answers.add(guards, attempt.key, recording, recorder, result)
             elif verdict.reason:
                 cause = self._cause(attempt, recorder, guards) if verdict.fault else None
                 self._refusals.add(attempt.kind, verdict, 8 if verdict.fault else 16, cause)

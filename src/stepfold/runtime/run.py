@@ -153,7 +153,7 @@ class Run:
 
     def _compute(self, recall: bool) -> Sequence[Tensor]:
         plan, kept = self.route.plan, self.route.kept
-        if "reuse" in plan.options.skip or (self._remote and (plan.roles or kept.misses >= PATIENCE)):
+        if not plan.keeps_results or (self._remote and (plan.roles or kept.misses >= PATIENCE)):
             return self._run_on_guesses() or self._run_parts()
         whole = self._key(-1, plan.reads)
         if recall and (values := self.kept["step"].get(whole)) is not None:
