@@ -151,3 +151,20 @@ def test_a_copy_made_from_the_dict_runs_its_own_layers():
         vars(model).update(vars(source), _modules={"layer": layer})
     same(*copies)
     assert only(fast).engine_calls == 5
+
+
+@pytest.mark.filterwarnings("ignore::stepfold.FallbackWarning")
+@pytest.mark.parametrize("keeps_state", [False, True])
+def test_an_error_that_the_model_catches_only_later(keeps_state):
+    def body(m, x):
+        m.calls += keeps_state
+        try:
+            return m.layer(x) + torch.linalg.cholesky(torch.eye(2) * x[0, 0]).sum()
+        except torch.linalg.LinAlgError:
+            return m.layer(x)
+
+    fast, twin = pair(Function(body, calls=0), strict=False)
+    same(fast, twin, lambda model, x: model(x.abs()))
+    assert only(fast).engine_calls == 5
+    same(fast, twin, lambda model, x: model(-x.abs()))
+    assert fast.calls == twin.calls

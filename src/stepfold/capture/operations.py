@@ -58,6 +58,7 @@ def facts(op: Operation) -> Facts:
     plain = name.removesuffix("_") if op.namespace == "aten" and not any(item.is_out for item in arguments) else ""
     returns = [str(item.type) for item in schema(op).returns]
     unfit = name.startswith(_UNFIT) or op is aten.tensor_split.tensor_indices_or_sections
+    checks = name == "_linalg_check_errors"  # Code often catches what it raises.
     return Facts(
         name,
         split=is_composite(op) and not unfit and (name not in _WHOLE or bool(writes)),
@@ -67,7 +68,7 @@ def facts(op: Operation) -> Facts:
         writes=writes,
         reshapes=torch.Tag.inplace_view in tags,
         random=torch.Tag.nondeterministic_seeded in tags and not name.startswith(MAY_TRAIN),
-        tells=torch.Tag.dynamic_output_shape in tags or any("Tensor" not in kind for kind in returns),
+        tells=torch.Tag.dynamic_output_shape in tags or checks or any("Tensor" not in kind for kind in returns),
     )
 
 

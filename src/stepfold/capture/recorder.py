@@ -19,7 +19,7 @@ from stepfold.base.timing import Stopwatch
 from stepfold.capture.operations import MAY_TRAIN, Facts, facts, functional, is_pure_draw, is_training, switches
 from stepfold.capture.profile import Profile
 from stepfold.capture.recording import Layout, Recording, Step
-from stepfold.capture.tape import Tape, Unfit
+from stepfold.capture.tape import IN_PLACE, Tape, Unfit
 from stepfold.errors import summarise
 from stepfold.graph import aten
 
@@ -168,7 +168,7 @@ class Recorder(Tape, TorchFunctionMode):
             target = args[i] if i < len(args) else kwargs[name]
             written = self._slot(target)
             if self._roots[written] not in self._ours:
-                raise Unfit("it edits an input or one of its own tensors in place")
+                raise Unfit(IN_PLACE)
             if functional(op) is None or tells or (name in kwargs and not target.numel()):
                 raise Unfit(f"it uses {op}, which a graph cannot hold")
         setting: Any = torch_private.attention_kernels() if "scaled_dot" in about.name else torch.get_default_dtype()
@@ -199,7 +199,7 @@ class Recorder(Tape, TorchFunctionMode):
         if not is_pure_draw(about.name, len(tensors)):
             raise Unfit(f"it draws random numbers with {op}, from the values in a tensor")
         if about.writes and self._roots[self._slot(args[0])] not in self._ours:
-            raise Unfit("it edits an input or one of its own tensors in place")
+            raise Unfit(IN_PLACE)
         self.generators += filter(None, [kwargs.get("generator")])
         layouts = tree_map_only(Tensor, lambda tensor: partial(Layout.empty, Layout.of(tensor)), args)
         self.draws.append(lambda: op(*[item() if type(item) is partial else item for item in layouts], **kwargs))

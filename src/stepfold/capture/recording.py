@@ -141,7 +141,10 @@ class Recording:
     def tells(self, values: Values, learnt: Sequence[str]) -> bool:
         """Tell whether the host would learn these things on a call. Past a difference, the steps might not even run."""
         results = self._run(values, {}, (), sorted(self.telling))
-        return all(map(eq, learnt, (told(value) for step, value in results if step.tells)))
+        try:
+            return all(map(eq, learnt, (told(value) for step, value in results if step.tells)))
+        except (RuntimeError, IndexError):  # The Python will run, and meet the same error where it can catch it.
+            return False
 
     def replay(self, values: Values, keep: Collection[int]) -> dict[int, Tensor]:
         """Do the original's arithmetic again, and return the tensors in `keep` by number."""

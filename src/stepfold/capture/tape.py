@@ -21,6 +21,7 @@ from stepfold.capture.operations import HEAVY, facts
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
 
 GRADIENTS = "gradients are on; call it under torch.no_grad() to use an engine"
+IN_PLACE = "it edits an input or one of its own tensors in place"
 _PLAIN = (*CONSTANTS, torch.layout, torch.memory_format)
 _TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -50,7 +51,7 @@ class Tape:
         """Return the known recording that the call followed, or a new one; or None, with a `fault`."""
         try:
             if any(digest(tensors[i]) != digest(copy) for tensors, i, copy in self._copies):
-                raise Unfit("it edits an input or one of its own tensors in place")
+                raise Unfit(IN_PLACE)
             if self.fault:
                 return None
             outputs = list(map(self._slot, results))

@@ -185,8 +185,11 @@ class Stage(Wrapper):
             return self._record(router, verdict)
         run, answer = verdict
         if (outputs := self._run_engines(router, run)) is None:
-            recording = run.route.recording
-            tensors = recording.replay(run.values, recording.outputs)  # It raises if the input is to blame.
+            if not answer.draws:
+                with standing_aside():
+                    return self.original(*args, **kwargs)
+            recording = run.route.recording  # The noise has been drawn, so only the arithmetic is done again.
+            tensors = recording.replay(run.values, recording.outputs)
             outputs = [tensors[slot] for slot in recording.outputs]
         return answer.result(outputs, call)
 
