@@ -32,7 +32,12 @@ class Call:
         self._contents: list[list[Any]] = []
         self._digests: dict[int, Hashable] = {}
         self._slots: dict[int, int] = {}
-        self.skeleton = self._flatten((args, dict(kwargs)), 0)
+        # The same as flattening `(args, dict(kwargs))`, without the cost of finding out what those two are.
+        given = tuple([self._flatten(item, 2) for item in args])
+        named = tuple([self._flatten(item, 2) for item in kwargs.values()]) if kwargs else ()
+        self.containers.append(own := dict(kwargs))
+        self._contents.append([*own, *own.values()])
+        self.skeleton: Skeleton = tuple, (), ((tuple, (), given, (), ()), (dict, tuple(own), named, (), ())), (), ()
 
     @property
     def digests(self) -> list[Hashable]:

@@ -34,7 +34,8 @@ class LRU(Generic[K, V]):
         return value
 
     def discard(self, key: K) -> None:
-        self._entries.pop(key, None)
+        if self._entries:  # Hashing a key can take microseconds.
+            self._entries.pop(key, None)
 
     def clear(self) -> None:
         self._entries.clear()

@@ -37,6 +37,8 @@ class Answer:
 
     def result(self, outputs: Sequence[Tensor], call: Call) -> Any:
         """Copy an engine's tensors into ones that are laid out, share memory and are wrapped as the original's are."""
+        if self.skeleton == ("tensor", 0) and not (self.edits or self.tensors[0].base):  # the usual result
+            return outputs[0].new_empty_strided(*self.tensors[0].layout).copy_(outputs[0])
         pairs = zip(outputs, self.tensors, strict=False)
         own = [None if item.base else output.new_empty_strided(*item.layout).copy_(output) for output, item in pairs]
         pools: dict[str, Any] = {"input": call.tensors, "held": self.values.held, "own": own}

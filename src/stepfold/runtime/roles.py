@@ -30,7 +30,7 @@ class Roles:
         self._scalar = [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
         self._remote = list(map(readback.is_remote, call.tensors))
         self._suggests_loop = (any(self._scalar) or bool(call.numbers)) and not all(self._scalar)
-        self._open = fixed is None and "reuse" not in options.skip
+        self._open = fixed is None and len(call.tensors) > 1 and "reuse" not in options.skip
         self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)
         self._count = self._revisions = 0
         self._proposed: Mapping[str, Role] | None = None

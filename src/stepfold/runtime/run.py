@@ -25,6 +25,8 @@ from stepfold.weights.dense import Weights
 
 # On a GPU, looking for equal inputs makes the host wait. A stage stops after this many calls with none.
 PATIENCE = 32
+_SHORT_SECONDS = 3e-4
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass
@@ -122,16 +124,15 @@ class Run:
             elif kind == "number":
                 self._values[name], self._keys[name] = number_tensor(self.numbers[name]), repr(self.numbers[name])
             else:
-                self._values[name] = tensor = self._tensors[i := int(index)]
+                self._values[name] = tensor = self._tensors[int(index)]
                 if readback.is_remote(tensor):
                     self._remote.append(name)
-                else:
-                    self._keys[name] = self.call.digest(i) if i < len(self.call.tensors) else digest(tensor)
 
     def outputs(self, *, recall: bool = True) -> Sequence[Tensor]:
         """Run the parts whose inputs have new values. Unless `recall`, the step runs whatever its inputs."""
         if self._outputs is None or not recall:
-            with torch.set_grad_enabled(False), without_autocast():  # The graph has its casts written out.
+            # The graph has its casts written out.
+            with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS, without_autocast():
                 self._outputs = self._compute(recall)
         return self._outputs
 
@@ -155,6 +156,10 @@ class Run:
         plan, kept = self.route.plan, self.route.kept
         if not plan.keeps_results or (self._remote and (plan.roles or kept.misses >= PATIENCE)):
             return self._run_on_guesses() or self._run_parts()
+        # Looking costs a short call as much as running does, so after many misses it looks only now and then.
+        if kept.misses >= PATIENCE and kept.misses % PATIENCE > 1 and self.route.choices[-1].fastest < _SHORT_SECONDS:
+            kept.misses += 1
+            return self._run_parts()
         whole = self._key(-1, plan.reads)
         if recall and (values := self.kept["step"].get(whole)) is not None:
             self.skipped_work, self.reused, kept.misses = sum(self.route.work), True, 0
@@ -180,6 +185,7 @@ class Run:
         parts, exact = self.route.plan.parts, self._keys
         waiting = [i for i, part in enumerate(parts[:-1]) if any(name in self._remote for name in part.reads)]
         names = [name for i in waiting for name in parts[i].reads if name in self._remote]
+        self._learn([name for i in waiting for name in parts[i].reads if name not in self._remote])
         guesses = {name: readback.guess(self._values[name]) for name in names}
         # A guess is only ever used to find kept values, never to file new ones.
         keys = {i: (self.route.engines[i].token, *map((exact | guesses).get, parts[i].reads)) for i in waiting}
@@ -192,12 +198,18 @@ class Run:
         return values if all(exact[name] == value for name, value in guesses.items()) else None
 
     def _key(self, place: int, names: Sequence[str]) -> Hashable:
-        for name in self._remote:
-            if name in names and name not in self._keys:
-                self._keys[name] = readback.read_now(self._values[name])
+        self._learn(names)
         # Routes can share their step and differ in an earlier part, so a whole result is filed under all the engines.
         tokens = [item.token for item in (self.route.engines if place < 0 else [self.route.engines[place]])]
         return *tokens, *map(self._keys.__getitem__, names)
+
+    def _learn(self, names: Sequence[str]) -> None:
+        for name in [name for name in names if name not in self._keys]:
+            tensor, i = self._values[name], int(name.partition("_")[2])
+            if name in self._remote:
+                self._keys[name] = readback.read_now(tensor)
+            else:
+                self._keys[name] = self.call.digest(i) if i < len(self.call.tensors) else digest(tensor)
 
     def _keep(self, part: str, key: Hashable, values: Sequence[Tensor]) -> None:
         # The caller may edit its inputs, and with them any result that is a view of one.
