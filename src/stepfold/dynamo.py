@@ -4,6 +4,7 @@ Each graph that Dynamo finds becomes a small module whose weights are the graph'
 accelerated like any other. Torch finds both names through entry points.
 """
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -52,10 +53,14 @@ def _compile(module: GraphModule, inputs: Sequence[Any], given: dict[str, Any]) 
     if "provider" in given:
         given["providers"] = given.pop("provider")
     defaults: dict[str, Any] = {"providers": os.environ.get("ONNXRT_PROVIDER", ""), "progress": False}
-    options = replace(api.make_options(**defaults | given), first_choice="onnxruntime", rival="torch", partition=True)
+    options = replace(api.make_options(**defaults | given), partition=True)
+    device = torch.device(next((x.device for x in inputs if isinstance(x, Tensor) and not x.is_cpu), "cpu"))
     if options.backend != "auto":
-        device = next((item.device for item in inputs if isinstance(item, Tensor) and not item.is_cpu), "cpu")
-        backends.get(options.backend).probe(torch.device(device), options.runtime)
+        backends.get(options.backend).probe(device, options.runtime)
+    elif reason := backends.obstacle("onnxruntime", device, options.runtime):
+        logging.getLogger("stepfold").info("A compiled graph starts on the torch backend: %s", reason)
+    else:
+        options = replace(options, first_choice="onnxruntime", rival="torch")
 
     nodes = placeholders(module.graph)
     weights = [_is_weight(node, value) for node, value in zip(nodes, inputs, strict=True)]

@@ -13,7 +13,7 @@ from pipelines import PIPELINES
 from torch import nn
 
 import stepfold
-from stepfold.backends import trt
+from stepfold.backends import formats, trt
 from stepfold.backends.profiles import Profile
 from stepfold.backends.trt import bindings, builder, runner
 from stepfold.base.options import Runtime
@@ -26,8 +26,8 @@ def events(monkeypatch):
     """Put the stand-ins in place, and return the list of what the library is asked to do."""
     fake_cuda.install(monkeypatch)
     found, address = bindings.Library(fake_tensorrt), runner.address
-    for module in (trt, builder, runner, "stepfold.files.export"):
-        monkeypatch.setattr(*([f"{module}.library"] if isinstance(module, str) else [module, "library"]), lambda: found)
+    for module in (trt, builder, runner, formats):
+        monkeypatch.setattr(module, "library", lambda: found)
     monkeypatch.setattr(runner, "address", lambda tensor: fake_tensorrt._track(tensor, address(tensor)))
     monkeypatch.setattr(fake_tensorrt, "_events", [])
     return lambda kind: [value for name, value in fake_tensorrt._events if name == kind]

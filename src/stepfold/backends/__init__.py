@@ -5,8 +5,11 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
+import torch
+
 from stepfold.backends.base import Backend
-from stepfold.errors import UsageError
+from stepfold.base.options import Runtime
+from stepfold.errors import UsageError, summarise
 
 # Both runtimes report usage to their makers unless told not to, before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -37,6 +40,15 @@ def register(name: str, backend: Backend) -> None:
 def get(name: str) -> Backend:
     """Return a backend, or say why it cannot run here."""
     return _registered[name] if name in _registered else _own(name)
+
+
+def obstacle(name: str, device: torch.device, runtime: Runtime) -> str | None:
+    """Say why a backend cannot run on a device, if it cannot. This is for `auto`, which has others to choose from."""
+    try:
+        get(name).probe(device, runtime)
+    except Exception as error:  # A broken runtime can fail in any way.
+        return summarise(error)
+    return None
 
 
 @cache

@@ -13,8 +13,11 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_folder(arguments.out, "--out")
 
     from stepfold import api
-    from stepfold.cli.model import Model
+    from stepfold.backends.formats import probe_format
+    from stepfold.base.options import Runtime
+    from stepfold.cli.model import Model, find_device
 
+    probe_format(arguments.format, find_device(recipe.device), Runtime.parse(arguments.cache_dir))
     model = Model(recipe)
     api.accelerate(model.pipe, backend="torch", cache_dir=arguments.cache_dir, memory="low", progress=True)
     model.request(recipe.prompts[0], 0)

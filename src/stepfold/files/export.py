@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from stepfold.backends.formats import probe_format
 from stepfold.backends.onnx_file import write_model
 from stepfold.backends.profiles import Profile
 from stepfold.backends.reexport import lower_for_gpu, lower_for_onnx, shape_ranges, to_onnx
-from stepfold.backends.trt.bindings import library
 from stepfold.backends.trt.builder import build_plan
 from stepfold.base.accuracy import check, limit_for
 from stepfold.base.calls import Call, Result, copy_call
@@ -57,11 +57,11 @@ SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}
 def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> list[Path]:
     if format not in SUFFIXES:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
-    if format == "tensorrt":
-        library()
     called = {name: stage for name, stage in install.stages(target) if stage.router and not stage.is_loop}
     if not called:
         raise UsageError("no stage has been called; accelerate the model and run one request before exporting it")
+    for stage in called.values():
+        probe_format(format, execution_device(stage.module), stage.options.runtime)
     paths = {module: path for path, module in install.modules(target)}
     try:
         directory.mkdir(parents=True, exist_ok=True)

@@ -92,15 +92,23 @@ def hold(run: Run, place: int, name: str, load: Callable[[], Loaded]) -> None:
         choice.trials |= {choice.backend: f"{held * 1e3:.2f} ms", name: f"{challenged * 1e3:.2f} ms"}
         if challenged < _MARGIN * held:
             choice.backend, choice.fastest = name, challenged
-    plan.options.store.put_json(_key(plan, part), [choice.backend, choice.trials])
+    # A runtime that is missing now may be installed for the next process.
+    lasting = {key: text for key, text in choice.trials.items() if not _obstacle(key, plan)}
+    plan.options.store.put_json(_key(plan, part), [choice.backend, lasting])
 
 
 def recall(plan: Plan, part: Part) -> Choice:
-    """Return the backend that was asked for, or that won a trial in any process."""
+    """Return the backend that was asked for, or that won a trial in any process and can still run."""
     options = plan.options
     if options.backend != "auto":
         return Choice(options.backend)
-    return Choice(*options.store.get_json(_key(plan, part)) or [options.first_choice])
+    choice = Choice(*options.store.get_json(_key(plan, part)) or [options.first_choice])
+    reason = _obstacle(choice.backend, plan)
+    return Choice("torch", {choice.backend: reason}) if reason else choice
+
+
+def _obstacle(name: str, plan: Plan) -> str | None:
+    return backends.obstacle(name, plan.device, plan.options.runtime)
 
 
 def _key(plan: Plan, part: Part) -> str:

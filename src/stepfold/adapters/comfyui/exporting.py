@@ -9,8 +9,8 @@ import torch
 from stepfold.adapters.comfyui.accelerator import Settings
 from stepfold.adapters.comfyui.branches import accelerate_model, accelerate_vae, accelerator_of
 from stepfold.adapters.comfyui.files import write_files
-from stepfold.backends.trt.bindings import library
-from stepfold.errors import StageError, require
+from stepfold.backends.formats import probe_format
+from stepfold.errors import StageError
 
 _SETTINGS = Settings("torch", "low", cuda_graphs=False, exporting=True)
 
@@ -18,7 +18,7 @@ _SETTINGS = Settings("torch", "low", cuda_graphs=False, exporting=True)
 def export_model(model: Any, positive: Any, latent: torch.Tensor, folder: Path, format: str) -> list[Path]:
     import comfy.sample
 
-    _require_runtime(format)
+    probe_format(format, model.load_device, _SETTINGS.options().runtime)
     branch = accelerate_model(model, _SETTINGS)
     latent = comfy.sample.fix_empty_latent_channels(branch, latent)
     noise = torch.randn(latent.shape, generator=torch.Generator().manual_seed(0))
@@ -27,20 +27,13 @@ def export_model(model: Any, positive: Any, latent: torch.Tensor, folder: Path, 
 
 
 def export_vae(vae: Any, latent: torch.Tensor, folder: Path, format: str) -> list[Path]:
-    _require_runtime(format)
+    probe_format(format, vae.patcher.load_device, _SETTINGS.options().runtime)
     branch = accelerate_vae(vae, _SETTINGS)
     # An empty latent would make a poor check, and may have another model's channels.
     frames = (1,) * (vae.latent_dim + 2 - latent.ndim)
     shape = (1, vae.latent_channels, *frames, *latent.shape[2:])
     branch.decode(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
     return _write(branch, folder, format)
-
-
-def _require_runtime(format: str) -> None:
-    if format == "tensorrt":
-        library()
-    else:
-        require("onnxruntime")
 
 
 def _write(branch: Any, folder: Path, format: str) -> list[Path]:

@@ -11,12 +11,12 @@ from torch import Tensor
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.onnx_file import INLINE_BYTES, make_initializers
 from stepfold.backends.ort.attention import fuse_attention
+from stepfold.backends.ort.bindings import library
 from stepfold.backends.ort.providers import CPU, candidates
 from stepfold.backends.ort.runner import ArrayRunner, OrtRunner, session_options
 from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
 from stepfold.base.options import Runtime
 from stepfold.base.tensors import memory
-from stepfold.errors import require
 from stepfold.graph import duplicate, is_tensor, results, spec
 
 SIZES = "any"
@@ -55,7 +55,7 @@ def _on_cpu(device: torch.device, runtime: Runtime) -> bool:
 class _Engine:
     def __init__(self, job: Job, artifact: bytes) -> None:
         model, options = onnx.load_from_string(artifact), session_options()
-        from_array = require("onnxruntime").OrtValue.ortvalue_from_numpy_with_onnx_type
+        from_array = library().OrtValue.ortvalue_from_numpy_with_onnx_type
         external = list(make_initializers(model, job.constants if job.copy else {}, INLINE_BYTES))
         values = []
         for entry, tensor in external:

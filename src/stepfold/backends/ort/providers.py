@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 
+from stepfold.backends.ort.bindings import GPU_WHEEL, library, reinstall
 from stepfold.base import machine
 from stepfold.base.options import Runtime
 from stepfold.base.tensors import text_digest
-from stepfold.errors import UnavailableError, require, summarise
+from stepfold.errors import UnavailableError, summarise
 
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
-_SWAP = "`pip uninstall -y onnxruntime && pip install onnxruntime-gpu`"
 
 
 def candidates(device: torch.device, runtime: Runtime) -> list[list[str]]:
     """Return the lists of providers to try, best first."""
-    available = require("onnxruntime").get_available_providers()
+    on_gpu = device.type == "cuda" or not {TENSORRT, CUDA}.isdisjoint(runtime.providers)
+    available = library(on_gpu).get_available_providers()
     if not runtime.providers and device.type not in ("cpu", "cuda"):
         raise UnavailableError(f"the onnxruntime backend cannot run on {device}; use the `torch` backend")
     for name in runtime.providers or [CUDA if device.type == "cuda" else CPU]:
         if name not in available:
-            remedy = f"swap in its GPU build with {_SWAP}" if name in (TENSORRT, CUDA) else f"choose from {available}"
+            remedy = f"run {reinstall(GPU_WHEEL)}" if name in (TENSORRT, CUDA) else f"choose from {available}"
             raise UnavailableError(f"this build of ONNX Runtime has no {name}; {remedy}")
     if runtime.providers:
         return [list(runtime.providers)]
@@ -39,7 +40,7 @@ class TensorrtCaches:
 
     def __init__(self, runtime: Runtime, device: torch.device, identity: object) -> None:
         self._store, self._folder = runtime.store, tempfile.TemporaryDirectory(prefix="stepfold-")
-        common = require("onnxruntime").__version__, machine.describe(device)
+        common = library().__version__, machine.describe(device)
         # The provider's own key leaves out the weights, which its engines hold. Ours has them.
         self._keys = {
             "engine": text_digest("provider engine", common, identity),
@@ -74,7 +75,7 @@ def open_session(
     model: bytes | Path, options: Any, device: torch.device, runtime: Runtime, tensorrt: dict[str, str], graphs: bool
 ) -> tuple[Any, bool]:
     """Return a session, and whether it replays a CUDA graph. `tensorrt` has further settings for that provider."""
-    onnxruntime = require("onnxruntime")
+    onnxruntime = library()
     attempts = [
         (names, use) for names in candidates(device, runtime) for use in [True] * (graphs and names[0] != CPU) + [False]
     ]

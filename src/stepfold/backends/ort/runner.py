@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.onnx_file import DTYPES, TYPE_NUMBERS
+from stepfold.backends.ort.bindings import library
 from stepfold.backends.ort.providers import CPU, TENSORRT, TensorrtCaches, candidates, open_session
 from stepfold.backends.ort.shortcut import make_shortcut
 from stepfold.backends.ports import Port, Shortcut
@@ -19,13 +20,13 @@ from stepfold.base.machine import fork_safe_lock, keep_in_forks
 from stepfold.base.options import Runtime
 from stepfold.base.tensors import address
 from stepfold.base.torch_private import from_dlpack, storage_address
-from stepfold.errors import UsageError, require
+from stepfold.errors import UsageError
 
 _BY_NAME = {f"tensor({onnx.TensorProto.DataType.Name(number).lower()})": dtype for number, dtype in DTYPES.items()}
 
 
 def session_options() -> Any:
-    options = require("onnxruntime").SessionOptions()
+    options = library().SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads would otherwise spin while torch's run the scheduler.
@@ -104,7 +105,7 @@ class OrtRunner:
         """A CUDA graph fixes every address, so inputs are copied in and results out. It belongs to one thread."""
         assert self._lane
         if threading.get_ident() != self._thread or not self._buffers:
-            without_graph = require("onnxruntime").RunOptions()
+            without_graph = library().RunOptions()
             without_graph.add_run_config_entry("gpu_graph_id", "-1")
             values = self._run(feeds, without_graph)
             with torch.inference_mode(False):

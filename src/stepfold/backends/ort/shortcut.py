@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.onnx_file import TYPE_NUMBERS
+from stepfold.backends.ort.bindings import library
 from stepfold.backends.ports import Shortcut
 from stepfold.base.machine import fork_safe_lock
 from stepfold.base.torch_private import from_dlpack, tensor_guard
-from stepfold.errors import require, summarise
+from stepfold.errors import summarise
 
 # Results of known shape, up to this size, are allocated this many calls at a time.
 _SMALL_BYTES, _STOCK = 256 * 2**10, 16
@@ -28,7 +29,7 @@ def make_shortcut(session: Any, feeds: Mapping[str, Tensor], results: Sequence[T
     # A result that is also an input would be the caller's own tensor. Booleans may come back as bytes.
     if not dense or len({*names} - feeds.keys()) < len(names) or any(x.dtype is torch.bool for x in results):
         return None
-    devices = require("onnxruntime").capi._pybind_state.OrtDevice
+    devices = library().capi._pybind_state.OrtDevice
     cpu, binding = devices(devices.cpu(), devices.default_memory(), 0), session.io_binding()._iobinding
     run, bind_input, bind_output = session._sess.run_with_iobinding, binding.bind_input, binding.bind_output
     get_outputs, to_torch = binding.get_outputs, from_dlpack
