@@ -110,6 +110,13 @@ def test_splits_as_slices(seed):
     assert only(fast).passes["splits_as_slices"] == 4
 
 
+def test_only_double_cosines_become_sines():
+    fast, reference = pair(Formula(lambda x, w: (x.double().cos(), x.cos() * w), (1,)), backend="onnxruntime")
+    x = torch.tensor([0, 1e-9, torch.pi / 2, -3, 1e4, 1e9])
+    torch.testing.assert_close(fast(x)[0], reference(x)[0], rtol=0, atol=1e-15)
+    assert only(fast).passes["cosines_as_sines"] == 1
+
+
 @pytest.mark.parametrize("affine", [False, True])
 def test_batch_norm_folds_into_a_convolution_that_nothing_else_reads(affine):
     class Block(nn.Module):

@@ -14,7 +14,7 @@ from stepfold.graph import is_random, placeholders, spec, to_function
 from stepfold.passes import Rewrites
 from stepfold.passes.device import count_half_attention, widen_reductions
 from stepfold.passes.masks import zero_hidden_rows
-from stepfold.passes.simplify import splits_as_slices
+from stepfold.passes.simplify import cosines_as_sines, splits_as_slices
 from stepfold.passes.widen import widen
 
 OPSET = 20
@@ -34,6 +34,7 @@ def to_program(graph: Graph, sizes: Mapping[str, int]) -> torch.export.ExportedP
 def lower_for_onnx(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
     if device.type == "cpu":  # Neither runtime has half-precision kernels for it.
         rewrites.apply("widen", widen, graph)
+        rewrites.apply("cosines_as_sines", cosines_as_sines, graph)
         rewrites.apply("splits_as_slices", splits_as_slices, graph)
         rewrites.apply("hidden_rows", zero_hidden_rows, graph)
     else:

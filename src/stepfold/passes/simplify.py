@@ -4,8 +4,10 @@ Graphs are functional and promise no strides, so a copy is its source and a view
 it is exactly the identity: `x * 1` does, `x + 1e-15` does not.
 """
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from stepfold.graph import arguments, aten, emit, has_effect, is_tensor, spec, substitute
@@ -64,6 +66,17 @@ def merge_duplicates(graph: Graph) -> int:
                 substitute(node, first)
                 merged += 1
     return merged
+
+
+def cosines_as_sines(graph: Graph) -> int:
+    """Write cos x as 1 - 2 sin²(x/2) in fp64, for which ONNX Runtime 1.26 has only a sine. FLUX's RoPE needs it."""
+    cosines = graph.find_nodes(op="call_function", target=aten.cos.default)
+    doubles = [node for node in cosines if spec(node.all_input_nodes[0]).dtype is torch.float64]
+    for node in doubles:
+        step = partial(emit, node, like=spec(node))
+        sine = step(aten.sin.default, step(aten.mul.Tensor, node.args[0], 0.5))
+        substitute(node, step(aten.add.Tensor, step(aten.mul.Tensor, step(aten.mul.Tensor, sine, sine), -2.0), 1.0))
+    return len(doubles)
 
 
 def splits_as_slices(graph: Graph) -> int:
