@@ -62,7 +62,7 @@ def load_ip_adapter(pipe):
     config = tf.CLIPVisionConfig(**LAYERS, image_size=32, patch_size=8, projection_dim=8)
     pipe.register_modules(
         image_encoder=tf.CLIPVisionModelWithProjection(config).eval(),
-        feature_extractor=tf.CLIPImageProcessorPil(size=32, crop_size=32),
+        feature_extractor=(getattr(tf, "CLIPImageProcessorPil", None) or tf.CLIPImageProcessor)(size=32, crop_size=32),
     )
     projection = df.models.embeddings.ImageProjection(8, WIDTH, 4).state_dict()
     cross = [name.removesuffix(".processor") for name in pipe.unet.attn_processors if "attn2" in name]

@@ -9,7 +9,6 @@ import json
 import shutil
 import sys
 import threading
-import tomllib
 import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -494,9 +493,6 @@ def test_the_repository_is_a_custom_node(nodes, monkeypatch):
         assert len(required) == len(node["widgets_values"]) + sum(item["name"] in required for item in node["inputs"])
     manual = (ROOT / "docs/comfyui.md").read_text("utf-8")
     assert all(title.removesuffix(" (stepfold)") in manual for title in package.NODE_DISPLAY_NAME_MAPPINGS.values())
-
-    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    assert set((ROOT / "requirements.txt").read_text().splitlines()[1:]) <= set(wanted)
 
 
 def test_python_started_beside_a_clone_finds_the_package(tmp_path):

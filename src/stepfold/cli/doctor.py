@@ -11,6 +11,7 @@ from torch import nn
 
 from stepfold import __version__, api, backends
 from stepfold.backends.cpu import kernels
+from stepfold.backends.ort import bindings
 from stepfold.base import machine
 from stepfold.base.options import Runtime
 from stepfold.base.store import Store
@@ -20,7 +21,6 @@ from stepfold.errors import StepfoldError, UsageError, summarise
 
 # What each is for, the extra that installs it, and the names that it is published under.
 _PACKAGES = (
-    ("the onnxruntime backend", None, ("onnxruntime-gpu", "onnxruntime")),
     ("the openvino backend", "openvino", ("openvino",)),
     ("the tensorrt backend", "tensorrt", ("tensorrt", "tensorrt-rtx")),
     ("generate, bench and export", "diffusers", ("diffusers",)),
@@ -34,7 +34,12 @@ _PACKAGES = (
 def run(arguments: argparse.Namespace) -> None:
     store = Store(arguments.cache_dir)
     print(f"stepfold {__version__}, Python {platform.python_version()}, torch {torch.__version__}\n")
-    print(table([_package(*row) for row in _PACKAGES], "<<<"))
+    wheels = bindings.wheels()
+    names = tuple(wheels) or (bindings.GPU_WHEEL if torch.cuda.is_available() else bindings.CPU_WHEEL,)
+    rows = [_package("the onnxruntime backend and ONNX files", name, (name,)) for name in names]
+    print(table(rows + [_package(*row) for row in _PACKAGES], "<<<"))
+    if len(wheels) > 1:
+        print(f"\n{' and '.join(wheels)} have overwritten each other's files; run {bindings.reinstall()}")
     print(f"\nStore: {cache.describe(store)}")
     try:
         prepare_folder(store.directory, "STEPFOLD_CACHE")
@@ -60,12 +65,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise StepfoldError("no backend works here; reinstall torch and stepfold in a new environment")
 
 
-def _package(purpose: str, extra: str | None, names: tuple[str, ...]) -> tuple[str, str, str]:
+def _package(purpose: str, extra: str, names: tuple[str, ...]) -> tuple[str, str, str]:
     for name in names:
         for found in metadata.distributions(name=name):
             return name, found.version, f"for {purpose}"
-    target = f"'.[{extra}]'" if extra else "."
-    return names[0], "missing", f"for {purpose}: `pip install {target}` in stepfold's folder"
+    return names[0], "missing", f"for {purpose}: `pip install '.[{extra}]'` in stepfold's folder"
 
 
 def _examine(name: str, device: torch.device, quick: bool) -> str:

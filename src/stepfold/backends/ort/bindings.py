@@ -12,7 +12,7 @@ CPU_WHEEL, GPU_WHEEL = "onnxruntime", "onnxruntime-gpu"
 
 
 def library(on_gpu: bool = False) -> ModuleType:
-    """Import it, or say how to get it. `on_gpu` decides which wheel is advised where there is none."""
+    """Import it, or say how to get it. `on_gpu` decides which wheel is advised."""
     try:
         # Uninstalling one wheel of two leaves a folder that imports as an empty package.
         version = (module := import_module("onnxruntime")).__version__
@@ -22,16 +22,19 @@ def library(on_gpu: bool = False) -> ModuleType:
         wheel = GPU_WHEEL if on_gpu else CPU_WHEEL
         raise UnavailableError(f"ONNX Runtime is not installed; run {reinstall(wheel)}") from error
     if TorchVersion(version) < FLOOR:
-        found = list(wheels())
-        remedy = f'`pip install "{found[0]}>={FLOOR}"`' if len(found) == 1 else reinstall()
-        raise UnavailableError(f"ONNX Runtime {version} is older than {FLOOR}; run {remedy}")
+        found = wheels()
+        # Other builds lag behind these two, and may have no release that is new enough.
+        others = "".join(f"upgrade {name} if you can, or " for name in found if name not in (CPU_WHEEL, GPU_WHEEL))
+        swap = reinstall(GPU_WHEEL if on_gpu or GPU_WHEEL in found else CPU_WHEEL)
+        raise UnavailableError(f"ONNX Runtime {version} is older than {FLOOR}; {others}run {swap}")
     return module
 
 
 def wheels() -> dict[str, str]:
     """Return the version of each wheel that owns the package. Those that a virtual environment hides are left out."""
     owners = [item for item in metadata.distributions() if "\nonnxruntime/__init__.py," in _record(item)]
-    return {item.name: item.version for item in owners if item.locate_file("") == owners[0].locate_file("")}
+    beside = [item for item in owners if item.locate_file("") == owners[0].locate_file("")]
+    return dict(sorted((item.name.replace("_", "-"), item.version) for item in beside))
 
 
 def reinstall(wheel: str | None = None) -> str:
@@ -39,7 +42,7 @@ def reinstall(wheel: str | None = None) -> str:
 
     Uninstalling only the other would delete the files that they share, and pip would not put them back.
     """
-    found = sorted(wheels())
+    found = wheels()
     install = f"`pip install {wheel or next((name for name in found if name != CPU_WHEEL), CPU_WHEEL)}`"
     return f"`pip uninstall -y {' '.join(found)}`, then {install}" if found else install
 

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.torch_version import TorchVersion
 
 from stepfold.errors import StepfoldError, UnavailableError, summarise
 
 T = TypeVar("T")
+FLOOR = "10.2"  # the first that can mark single weights as refittable
 
 _TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _TYPES |= {name.upper(): name for name in ("bool", "int8", "uint8", "int32", "int64")}
@@ -76,6 +78,9 @@ def library() -> Library:
     if name is None:
         raise UnavailableError("TensorRT is not installed; `pip install tensorrt`, or `tensorrt-rtx` for an RTX card")
     try:
-        return Library(import_module(name))
+        module = import_module(name)
+        if name == "tensorrt" and TorchVersion(version := module.__version__) < FLOOR:
+            raise UnavailableError(f'TensorRT {version} is older than {FLOOR}; run `pip install "tensorrt>={FLOOR}"`')
+        return Library(module)
     except (ImportError, OSError) as error:
         raise UnavailableError(f"{name} cannot be imported ({summarise(error)}); reinstall it for your CUDA") from error

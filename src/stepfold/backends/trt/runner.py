@@ -65,12 +65,9 @@ class TrtRunner:
                 ensure(context.set_tensor_address(name, address(tensor)), f"bind `{name}`")
             ensure(not context.infer_shapes(), "work out the shapes of the results")
             outputs = [self._bind_output(port) for port in self.outputs]
-            scratch = self._lane.scratch(_scratch_bytes(self._engine) + _ALIGNMENT)
+            scratch = self._lane.scratch(self._engine.device_memory_size_v2 + _ALIGNMENT)
             start = -address(scratch) % _ALIGNMENT
-            if hasattr(context, "set_device_memory"):
-                context.set_device_memory(address(scratch) + start, scratch.nbytes - start)
-            else:  # TensorRT 10.0
-                context.device_memory = address(scratch) + start
+            context.set_device_memory(address(scratch) + start, scratch.nbytes - start)
             ensure(context.execute_async_v3(stream), "run the plan")
             if self._hosted:  # No stream protects host memory.
                 self._lane.stream.synchronize()
@@ -167,10 +164,6 @@ def aligned_empty(
     block = torch.empty(nbytes + alignment, dtype=torch.uint8, device=device)
     start = -address(block) % alignment
     return block[start : start + alignment].view(dtype).as_strided(shape, torch.empty(shape, device="meta").stride())
-
-
-def _scratch_bytes(engine: Any) -> int:
-    return int(engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size)
 
 
 def _allocator(trt: Any, dtype: torch.dtype, device: torch.device) -> Any:
