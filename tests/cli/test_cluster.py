@@ -107,6 +107,15 @@ class TestOnRay:
         assert len(rows) >= 2 and (str(killed[0]), "0") in rows
         assert Image.open(tmp_path / "both.jpg").height > 4 * 256
 
+    def test_a_workers_nans_end_the_run(self, tmp_path, capsys):
+        pipe = PIPELINES["sd15"]()[0]
+        pipe.unet.conv_out.bias[0] = float("nan")
+        pipe.save_pretrained(tmp_path / "model")
+        assert main(f"generate {tmp_path}/model --ray --workers 2 --prompt cat --out {tmp_path}/out".split()) == 1
+        *notes, last = capsys.readouterr().err.splitlines()
+        assert "NaN or infinite" in last and not os.listdir(tmp_path / "out")
+        assert any("--workers 2 is more" in note for note in notes)
+
     def test_the_serve_example_survives_a_killed_replica(self, ray, folder, pipe):
         from ray import serve
 

@@ -57,7 +57,7 @@ class Batch:
                 yield Task(self._prompt(seed), seed, number < compared)
 
     def save(self, task: Task, pictures: list[Image.Image]) -> Iterator[Path]:
-        if task.seed in self.finished:
+        if task.seed in self.finished or not pictures:
             return
         with contextlib.suppress(OSError):  # Writing the picture will say why.
             self._marker.touch()

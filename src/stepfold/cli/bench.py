@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     device, speeds = find_device(recipe.device), measuring.contenders(arguments)
     model, rows = Model(recipe), []
     model.pipe.set_progress_bar_config(disable=True)
-    model.pictures(recipe.prompts[0], 0)  # Settings that the model refuses are no backend's fault.
+    if model.judged_pictures(recipe.prompts[0], 0)[1]:  # Settings that the model refuses are no backend's fault.
+        say("the model's safety checker blacks out this prompt's picture, and black ones always match; try another")
     try:
         for speed in speeds:
             rows.append(measuring.measure(model, recipe, speed, arguments.runs))

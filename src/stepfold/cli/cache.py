@@ -19,6 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
     store = Store(arguments.cache_dir)
     if store.directory.is_file():
         raise UsageError(f"{store.directory} is a file; give the store's folder with --cache-dir")
+    if arguments.all and (arguments.older_than is not None or arguments.max_gb is not None):
+        raise UsageError("--all leaves nothing for --older-than or --max-gb to keep; give one or the other")
     days, gigabytes = arguments.older_than, 0 if arguments.all else arguments.max_gb
     if arguments.action == "prune":
         _prune(store, DEFAULT_DAYS if days is None and gigabytes is None else days, gigabytes)

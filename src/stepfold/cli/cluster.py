@@ -69,6 +69,7 @@ class Cluster:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._size, resources = divide(nodes, recipe.device == "cuda", workers)
         self._ray, self._actor, self._job = ray, ray.remote(**resources)(Worker), (ray.put(recipe), speed)
+        self._wanted = workers
         self._seats: list[_Seat] = []
         self._running: dict[Any, _Seat] = {}  # by the reference to what each is working on
         self._idle: list[_Seat] = []
@@ -81,8 +82,11 @@ class Cluster:
     def paint(self, tasks: list[Task], keep: Callable[[Result], None]) -> str:
         """Pass each task's result to `keep`, in the order that they finish, and return the report."""
         self._waiting.extend(tasks)
+        needed = min(self._size, max(1, len(tasks) - LEADING_PICTURES))
+        if needed < (self._wanted or 0):
+            say(f"--workers {self._wanted} is more than this run can keep busy; starting {needed}")
         try:
-            for _ in range(min(self._size, max(1, len(tasks) - LEADING_PICTURES))):
+            for _ in range(needed):
                 self._hire()
             while self._made < len(tasks):
                 self._assign()

@@ -1,6 +1,7 @@
 """`stepfold generate`: write pictures, then the report."""
 
 import argparse
+import textwrap
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from stepfold.cli import comparison
 from stepfold.cli.batch import Batch, Task
 from stepfold.cli.output import prepare_folder, say
 from stepfold.cli.recipe import Recipe
-from stepfold.errors import UsageError
+from stepfold.errors import StepfoldError, UsageError
 
 if TYPE_CHECKING:
     from stepfold.cli.painter import Result
@@ -27,16 +28,31 @@ def run(arguments: argparse.Namespace) -> None:
     if batch.finished:
         say(f"{len(batch.finished)} of {len(batch.seeds)} pictures are in {arguments.out} already")
 
+    tasks = list(batch.tasks(comparison.ROWS if sheet else 0))
+    awaited, told, blocked = {task.seed for task in tasks if task.compared}, set[str](), list[int]()
+
     def keep(result: "Result") -> None:
+        for note in result.notes:
+            if note not in told:  # Each worker has the same things to say.
+                told.add(note)
+                say(note)
+        if not result.pictures:
+            blocked.append(result.task.seed)
         for path in batch.save(result.task, result.pictures):
             print(path, flush=True)
-        if sheet and result.original:
-            sheet.pairs[result.task.seed] = result.original, result.pictures[0]
-            if len(sheet.pairs) == min(comparison.ROWS, len(batch.seeds)):
+        if sheet and result.task.compared:
+            awaited.remove(result.task.seed)
+            if result.original:
+                sheet.pairs[result.task.seed] = result.original, result.pictures[0]
+            if sheet.pairs and not awaited:
                 print(sheet.write(), flush=True)
 
-    if tasks := list(batch.tasks(comparison.ROWS if sheet else 0)):
+    if tasks:
         print(_paint(arguments, recipe, tasks, keep))
+    if blocked:
+        seeds = textwrap.shorten(", ".join(map(str, sorted(blocked))), 60, placeholder=" ...")
+        cause = f"the model's safety checker blacked out {len(blocked)} of {len(batch.seeds)} pictures (seed {seeds})"
+        raise StepfoldError(f"{cause}, and those are not saved; change the prompt or --seed")
     batch.finish()
 
 

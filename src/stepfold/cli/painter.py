@@ -16,25 +16,28 @@ from stepfold.runtime.stage import standing_aside
 
 class Result(NamedTuple):
     task: Task
-    pictures: list[Image]
+    pictures: list[Image]  # none if the model's safety checker has blacked them out
     original: Image | None  # what the model makes without stepfold, if the task compares them
+    notes: list[str]  # for the user, who does not see what a worker prints
 
 
 class Painter:
     def __init__(self, recipe: Recipe, speed: Speed) -> None:
         speed.probe(recipe.device)
-        self._model, self._prompts, self._speed = Model(recipe), recipe.prompts, speed
+        self._notes: list[str] = []
+        self._model, self._prompts, self._speed = Model(recipe, self._notes.append), recipe.prompts, speed
         self.search: LossyReport | None = None  # its outcome, once there has been one
         speed.accelerate(self._model)
 
     def paint(self, task: Task) -> Result:
         if self._speed.min_psnr is not None and self.search is None:
             self.search = self._speed.warm_up(self._model, self._prompts).lossy
-        pictures, original = self._model.pictures(task.prompt, task.seed), None
-        if task.compared:
+        (pictures, is_blocked), original = self._model.judged_pictures(task.prompt, task.seed), None
+        if task.compared and not is_blocked:
             with standing_aside():
                 original = self._model.pictures(task.prompt, task.seed)[0]
-        return Result(task, pictures, original)
+        notes, self._notes[:] = self._notes[:], []
+        return Result(task, [] if is_blocked else pictures, original, notes)
 
     def report(self) -> Report:
         report = api.report(self._model.pipe)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from stepfold import __version__
 from stepfold.errors import UsageError
@@ -17,7 +17,21 @@ Add = Callable[..., object]  # an `add_argument`
 Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 
+class _Once(argparse.Action):
+    """Store an option's value. argparse itself would let a second one replace it."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if vars(namespace).setdefault("given", {}).setdefault(self.dest, value) != value:
+            parser.error(f"{option} is given twice, and takes one value; leave one out")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _Once)
+        self.register("type", None, _name)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
@@ -93,25 +107,30 @@ def _model_command(commands: Commands, name: str, summary: str) -> _Parser:
     add("--base", metavar="MODEL", help="for a checkpoint file: the id or folder with its configs and other parts")
     add("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="a file or an id; may be repeated")
     add("--controlnet", metavar="MODEL", help="an id, a folder or a checkpoint file")
+    add("--skip-unused", action="store_true", help="go on when a file has keys that the model cannot use")
     add("--device", default="cpu", help="such as cpu or cuda:1 (default: cpu)")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     _cache_dir(add)
 
     group = parser.add_argument_group("request", "A setting that is left out keeps the model's own default.")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--prompt", help="for models that take text")
+    add("--prompt", type=str, help="for models that take text")
     add("--prompts", "--prompt-file", type=_path, metavar="FILE", help="a text file with a prompt on each line")
     add = group.add_argument
-    add("--negative-prompt", metavar="PROMPT", help="what to steer away from")
+    add("--negative-prompt", type=str, metavar="PROMPT", help="what to steer away from")
     add("--steps", type=_whole(1, 10_000), help="denoising steps")
     add("--guidance", type=_number(0), metavar="SCALE", help="how strongly to follow the prompt")
+    add("--true-cfg", type=_number(1), metavar="SCALE", help="for Flux and the like: the weight of --negative-prompt")
     add("--width", type=_whole(1, 16_384), help="in pixels")
     add("--height", type=_whole(1, 16_384), help="in pixels")
     add("--image", type=_path, metavar="FILE", help="a picture to start from")
     add("--strength", type=_number(0, 1), help="how much of --image to redraw, from 0 to 1")
-    add("--mask", type=_path, metavar="FILE", help="white where --image is to be redrawn")
+    add("--mask", type=_path, metavar="FILE", help="white, strokes or an erased hole where --image is to be redrawn")
+    add("--redraw", choices=("light", "dark", "opaque", "transparent"), help="which part of --mask, if that is unclear")
     add("--control-image", type=_path, metavar="FILE", help="edges, depth or a pose, for the ControlNet")
     add("--control-scale", type=_number(0), metavar="SCALE", help="how strongly to follow --control-image")
+    add("--control-near", choices=("high", "low"), help="which levels of a depth map are near: low for distances")
+    add("--control-background", choices=("black", "white"), help="what goes behind a transparent --control-image")
     return parser
 
 
@@ -125,8 +144,14 @@ def _cache_dir(add: Add) -> None:
     add("--cache-dir", type=_path, metavar="DIR", help="where graphs are stored (default: STEPFOLD_CACHE)")
 
 
+def _name(text: str) -> str:
+    if not text:  # as from a shell variable that is not set
+        raise argparse.ArgumentTypeError("it is empty; give a value, or leave the option out")
+    return text
+
+
 def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
+    return Path(os.path.expanduser(_name(text)))
 
 
 def _whole(least: int, most: int) -> Callable[[str], int]:

@@ -7,17 +7,22 @@ from typing import Any
 
 from PIL.Image import Image
 
+from stepfold.cli.controls import read_control
+from stepfold.cli.masks import read_mask
 from stepfold.cli.photos import read_photo
 from stepfold.cli.prompts import read_prompts
 from stepfold.cli.sources import Source, find, find_lora, find_pipeline
 from stepfold.errors import UsageError
 
-_SETTINGS = ("negative_prompt", "steps", "guidance", "width", "height", "strength", "control_scale")
-_PHOTOS = ("image", "mask", "control_image")
+_SETTINGS = ("negative_prompt", "steps", "guidance", "true_cfg", "width", "height", "strength", "control_scale")
 _NEEDS = {
     "strength": "image",
     "mask": "image",
+    "redraw": "mask",
+    "true_cfg": "negative_prompt",
     "controlnet": "control_image",
+    "control_near": "control_image",
+    "control_background": "control_image",
     "control_scale": "control_image",
     "search_seconds": "min_psnr",
 }
@@ -29,11 +34,12 @@ class Recipe:
     base: Source | None
     controlnet: Source | None
     loras: list[tuple[Source, float]]
+    skip_unused: bool
     device: str
     dtype: str
     prompts: list[str | None]
     settings: dict[str, Any]  # those that were given, by option
-    photos: dict[str, Image]  # likewise
+    photos: dict[str, Image]  # likewise, as the options that say how to read them have made them
 
     @classmethod
     def parse(cls, arguments: argparse.Namespace) -> "Recipe":
@@ -49,11 +55,12 @@ class Recipe:
             find_pipeline(arguments.base, "base model") if arguments.base else None,
             find(arguments.controlnet, "ControlNet") if arguments.controlnet else None,
             [find_lora(text) for text in arguments.lora],
+            arguments.skip_unused,
             arguments.device,
             arguments.dtype,
             [*read_prompts(arguments.prompts)] if arguments.prompts else [arguments.prompt],
             {option: given[option] for option in _SETTINGS if option in given},
-            {option: read_photo(given[option], flag(option)) for option in _PHOTOS if option in given},
+            _read_photos(arguments),
         )
 
     def identity(self) -> object:
@@ -62,6 +69,17 @@ class Recipe:
         loras = [(source.identity(), strength) for source, strength in self.loras]
         photos = {name: (item.size, hashlib.sha256(item.tobytes()).digest()) for name, item in self.photos.items()}
         return sources, loras, self.dtype, self.settings, photos
+
+
+def _read_photos(arguments: argparse.Namespace) -> dict[str, Image]:
+    photos = {"image": read_photo(arguments.image, "--image")} if arguments.image else {}
+    if arguments.mask:
+        crop = (arguments.width, arguments.height) if arguments.width and arguments.height else None
+        photos["mask"] = read_mask(arguments.mask, photos["image"], arguments.redraw, crop)
+    if path := arguments.control_image:
+        reading = arguments.control_near, arguments.control_background
+        photos["control_image"] = read_control(path, photos.get("image"), *reading)
+    return photos
 
 
 def flag(option: str) -> str:
