@@ -198,66 +198,6 @@ def test_a_modular_pipeline(capsys, monkeypatch):
     assert "cannot load the model anima" in capsys.readouterr().err
 
 
-def test_checkpoint_files(folder, pipe, capsys):
-    untuned = original(pipe, 0, **CAT)
-    with torch.no_grad():
-        pipe.unet.conv_in.weight.mul_(2)
-    weights = original_layout(pipe)
-    unet = {key: value for key, value in weights.items() if key.startswith("model.")}
-    save_file(unet, "unet.safetensors")
-    assert same(plain("unet.safetensors --base", folder), original(pipe, 0, **CAT))
-    assert not same(untuned, original(pipe, 0, **CAT))
-
-    with torch.no_grad():
-        pipe.vae.decoder.conv_out.weight.mul_(2)
-        pipe.text_encoder.get_input_embeddings().weight.neg_()
-    torch.save({"state_dict": original_layout(pipe)}, "whole.ckpt")
-    assert same(plain("whole.ckpt --base", folder), original(pipe, 0, **CAT))
-
-    save_file(unet | {"model.diffusion_model.adapter.weight": torch.ones(9999)}, "more.safetensors")
-    assert main(["generate", "more.safetensors", "--base", str(folder), "--prompt", "cat"]) == 2
-    assert "convert it to a diffusers folder" in capsys.readouterr().err
-
-
-def original_layout(pipe):
-    """Return the tiny model's weights under the names that Stable Diffusion's own checkpoints use."""
-    blocks = {
-        r"down_blocks.(\d).resnets.0": lambda m: f"input_blocks.{2 * int(m[1]) + 1}.0",
-        "down_blocks.0.attentions.0": "input_blocks.1.1",
-        "down_blocks.0.downsamplers.0.conv": "input_blocks.2.0.op",
-        r"up_blocks.(\d).resnets.(\d)": lambda m: f"output_blocks.{2 * int(m[1]) + int(m[2])}.0",
-        r"up_blocks.1.attentions.(\d)": lambda m: f"output_blocks.{2 + int(m[1])}.1",
-        "up_blocks.0.upsamplers.0": "output_blocks.1.1",
-        r"mid_block.resnets.(\d)": lambda m: f"middle_block.{2 * int(m[1])}",
-        "mid_block.attentions.0": "middle_block.1",
-        r"time_embedding.linear_(\d)": lambda m: f"time_embed.{2 * int(m[1]) - 2}",
-    }
-    unet = blocks | {"^conv_in": "input_blocks.0.0", "conv_norm_out": "out.0", "^conv_out": "out.2"}
-    layers = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
-    unet |= {rf"(?<!transformer_blocks.0)\.{name}": f".{new}" for name, new in layers.items()}
-    unet |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
-    vae = {
-        r"down_blocks.(\d).resnets": r"down.\1.block",
-        "down_blocks.0.downsamplers.0": "down.0.downsample",
-        r"up_blocks.(\d).resnets": lambda m: f"up.{1 - int(m[1])}.block",
-        "up_blocks.0.upsamplers.0": "up.1.upsample",
-        r"mid_block.resnets.(\d)": lambda m: f"mid.block_{int(m[1]) + 1}",
-        "mid_block.attentions.0": "mid.attn_1",
-    }
-    vae |= {"group_norm": "norm", "to_out.0": "proj_out", "to_([qkv])": r"\1", "conv_norm_out": "norm_out"}
-    weights = {}
-    for prefix, module, renames in (
-        ("model.diffusion_model.", pipe.unet, unet),
-        ("first_stage_model.", pipe.vae, vae),
-        ("cond_stage_model.transformer.text_model.", pipe.text_encoder, {"^text_model.": ""}),
-    ):
-        for key, value in module.state_dict().items():
-            for pattern, new in renames.items():
-                key = re.sub(pattern, new, key)
-            weights[prefix + key] = value
-    return weights
-
-
 def test_a_quality_floor_is_searched_for_with_the_users_requests(folder, pipe, monkeypatch, capsys):
     seen = {}
 

@@ -12,32 +12,38 @@ import torch
 
 from stepfold.cli.recipe import Recipe
 from stepfold.cli.sources import Source
+from stepfold.cli.weights.adapter import Adapter
+from stepfold.cli.weights.checkpoint import Checkpoint
+from stepfold.cli.weights.folder import checking_parts
+from stepfold.cli.weights.ledger import Ledger
+from stepfold.cli.weights.lora import Loras
+from stepfold.cli.weights.sampling import obey
 from stepfold.errors import StepfoldError, UsageError, require, summarise
 
-# How the keys of a checkpoint's parts start. Any other key is the denoiser's.
-_TEXT_ENCODERS = ("cond_stage_model.", "conditioner.", "text_encoders.")
-_AUTOENCODER = ("first_stage_model.", "vae.")
-# A checkpoint may hold a few values that the model computes for itself.
-_SPARE_WEIGHTS = 1.01
+_FOLDER_REMEDY = "download the model again"
+_LORA_REMEDY = "check that it was trained for this kind of model"
 
 
 def load_pipeline(recipe: Recipe) -> Any:
-    dtype, controlnet = getattr(torch, recipe.dtype), None
-    if source := recipe.controlnet:
+    dtype, adapters = getattr(torch, recipe.dtype), []
+    for source, strength in recipe.loras:
         with _loading(source):
-            load = diffusers.ControlNetModel.from_single_file if source.is_file else diffusers.AutoModel.from_pretrained
-            controlnet = load(source.location, dtype=dtype)
+            adapters.append((Adapter.read(Ledger(source, recipe.skip_unused, _LORA_REMEDY)), strength))
+    controlnet = recipe.controlnet and _load_controlnet(recipe.controlnet, dtype, recipe.skip_unused)
     with _loading(recipe.model):
         if recipe.model.is_file:
-            pipe = _from_checkpoint(recipe.model, recipe.base, dtype)
+            pipe = _from_checkpoint(recipe, dtype)
         else:
-            pipe = _from_pretrained(recipe.model, dtype)
+            pipe = _from_pretrained(recipe.model, dtype, recipe.skip_unused)
         if controlnet is not None:
             pipe = _with_controlnet(pipe, controlnet, recipe.model, dtype)
         pipe = _for_photos(pipe, recipe)
     if getattr(getattr(getattr(pipe, "transformer", None), "config", None), "concat_padding_mask", False):
         require("torchvision")  # diffusers resizes that mask with it, and would fail with a NameError.
-    _add_loras(pipe, recipe.loras)
+    loras = Loras(pipe, recipe.device)
+    for adapter, strength in adapters:
+        with _loading(adapter.ledger.source, _LORA_REMEDY):
+            loras.add(adapter, strength)
     return pipe
 
 
@@ -54,7 +60,7 @@ def keywords(pipe: Any) -> set[str]:
 
 @contextlib.contextmanager
 def _loading(source: Source, remedy: str | None = None) -> Iterator[None]:
-    # The libraries log the same failure several times, and much else besides.
+    # The libraries log the same failure several times. What they would say of keys, a `Ledger` says.
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -63,6 +69,8 @@ def _loading(source: Source, remedy: str | None = None) -> Iterator[None]:
     except StepfoldError:
         raise
     except Exception as error:  # The hub, the file formats and the model classes each have errors of their own.
+        if isinstance(error.__context__, StepfoldError):  # A modular pipeline wraps whatever its parts raise.
+            raise error.__context__ from None
         if source.path is None:
             remedy = "it is no file or folder here, so check the id and the network"
         elif remedy is None:
@@ -84,52 +92,46 @@ def _index(source: Source) -> tuple[dict[str, Any], bool]:
     return index, "_blocks_class_name" in index
 
 
-def _from_pretrained(source: Source, dtype: torch.dtype, **parts: Any) -> Any:
-    if not _index(source)[1]:
-        return diffusers.DiffusionPipeline.from_pretrained(source.location, dtype=dtype, **parts)
-    pipe = diffusers.ModularPipeline.from_pretrained(source.location)
-    # `load_components` would only log a part that fails.
-    for name in pipe.pretrained_component_names:
-        spec = pipe.get_component_spec(name)
-        if name not in parts and spec.pretrained_model_name_or_path:
-            parts[name] = spec.load(dtype=dtype)
+def _from_pretrained(source: Source, dtype: torch.dtype, skip_unused: bool, **parts: Any) -> Any:
+    with checking_parts(Ledger(source, skip_unused, _FOLDER_REMEDY)):
+        if not _index(source)[1]:
+            return diffusers.DiffusionPipeline.from_pretrained(source.location, dtype=dtype, **parts)
+        pipe = diffusers.ModularPipeline.from_pretrained(source.location)
+        # `load_components` would only log a part that fails.
+        for name in pipe.pretrained_component_names:
+            spec = pipe.get_component_spec(name)
+            if name not in parts and spec.pretrained_model_name_or_path:
+                parts[name] = spec.load(dtype=dtype)
     pipe.update_components(**parts)
     return pipe
 
 
-def _from_checkpoint(source: Source, base: Source | None, dtype: torch.dtype) -> Any:
-    from diffusers.loaders.single_file_utils import fetch_diffusers_config, load_single_file_checkpoint
-
-    checkpoint = load_single_file_checkpoint(source.location)
-    if base is None:
-        name = fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
-        base = Source("base model (guessed, since there is no --base)", name, None)
+def _from_checkpoint(recipe: Recipe, dtype: torch.dtype) -> Any:
+    source, checkpoint = recipe.model, Checkpoint(recipe.model, dtype)
+    base = recipe.base or Source("base model (guessed, since there is no --base)", checkpoint.likely_base, None)
     with _loading(base):
         index, _ = _index(base)
-    with _loading(source, f"check that it is built like {base}"):
-        if any(key.startswith(_TEXT_ENCODERS) for key in checkpoint):
-            del checkpoint
-            kind = getattr(diffusers, index["_class_name"])
-            return kind.from_single_file(source.location, config=base.location, dtype=dtype)
-
-        denoiser = "unet" if "unet" in index else "transformer"
-        weights: dict[str, dict[str, torch.Tensor]] = {}
-        for key, tensor in checkpoint.items():
-            weights.setdefault("vae" if key.startswith(_AUTOENCODER) else denoiser, {})[key] = tensor
-        parts = {}
-        for name, state in weights.items():
-            kind, given = getattr(diffusers, index[name][1]), _count(state)
-            parts[name] = kind.from_single_file(state, config=base.location, subfolder=name, dtype=dtype)
-            # diffusers drops what it has no place for, such as a text adapter, and leaves what it lacks unfilled.
-            loaded = parts[name].state_dict()
-            if given > _SPARE_WEIGHTS * _count(loaded) or any(tensor.is_meta for tensor in loaded.values()):
-                raise UsageError(f"{source} is not just a {kind.__name__}; convert it to a diffusers folder")
-    with _loading(base):
-        return _from_pretrained(base, dtype, **parts)
+    classes = {name: entry[1] for name, entry in index.items() if isinstance(entry, list) and entry[1:] and entry[1]}
+    ledger = Ledger(source, recipe.skip_unused, f"check that it is built like {base}")
+    with _loading(source, ledger.remedy):
+        parts = checkpoint.parts(base.location, classes, ledger)
+    if (
+        "safety_checker" in classes and "text_encoder" in parts
+    ):  # As in diffusers: a whole checkpoint needs only configs.
+        parts["safety_checker"] = None
+    with _loading(base, f"{source} is not a whole model, so give a --base that has the other parts"):
+        pipe = _from_pretrained(base, dtype, recipe.skip_unused, **parts)
+    scheduler = obey(pipe.scheduler, checkpoint.sampling, source)
+    (pipe.update_components if is_modular(pipe) else pipe.register_modules)(scheduler=scheduler)
+    return pipe
 
 
-def _count(state: dict[str, Any]) -> int:
-    return sum(item.numel() for item in state.values() if isinstance(item, torch.Tensor))
+def _load_controlnet(source: Source, dtype: torch.dtype, skip_unused: bool) -> Any:
+    with _loading(source):
+        if source.is_file:
+            return Checkpoint(source, dtype).controlnet(Ledger(source, skip_unused, "give an SD or SDXL ControlNet"))
+        with checking_parts(Ledger(source, skip_unused, _FOLDER_REMEDY)):
+            return diffusers.AutoModel.from_pretrained(source.location, dtype=dtype)
 
 
 def _with_controlnet(pipe: Any, controlnet: Any, source: Source, dtype: torch.dtype) -> Any:
@@ -160,21 +162,3 @@ def _for_photos(pipe: Any, recipe: Recipe) -> Any:
     except ValueError as error:
         option = "mask" if "mask" in recipe.photos else "image"
         raise UsageError(f"{recipe.model.name} takes no {option}; leave out --{option}") from error
-
-
-def _add_loras(pipe: Any, loras: list[tuple[Source, float]]) -> None:
-    if not loras:
-        return
-    if not hasattr(pipe, "load_lora_weights"):
-        raise UsageError(f"a {type(pipe).__name__} takes no LoRA; leave out --lora")
-    names = [f"lora_{number}" for number in range(len(loras))]
-    remedy = "check that it was trained for this kind of model"
-    for name, (source, _) in zip(names, loras, strict=True):
-        with _loading(source, remedy):
-            if source.path and source.is_file:
-                pipe.load_lora_weights(str(source.path.parent), weight_name=source.path.name, adapter_name=name)
-            else:
-                pipe.load_lora_weights(source.location, adapter_name=name)
-        if not any(name in loaded for loaded in pipe.get_list_adapters().values()):  # diffusers only logs this.
-            raise UsageError(f"{source} fits no layer of the model; {remedy}")
-    pipe.set_adapters(names, [strength for _, strength in loras])

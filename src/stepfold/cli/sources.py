@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from stepfold.errors import UsageError, summarise
 
 CLASSIC_INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
-_WEIGHTS = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_LORA_KEY = re.compile(r"lora|lokr_|hada_")
+_LORA_KEY = re.compile(r"lora|lokr_|hada_|\.diff(_b)?$|\.oft_")
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,10 @@ class Source:
         """Return something that changes when the weights are replaced."""
         if self.path is None:
             return self.name
-        weights = (path for path in self.path.glob("**/*") if path.suffix in _WEIGHTS and path.is_file())
-        configs = (path for path in self.path.glob("*/*config.json") if path.is_file())
-        files = [self.path] if self.is_file else sorted([*weights, *configs])
+        weights = (path for path in self.path.glob("**/*") if path.suffix in WEIGHT_SUFFIXES and path.is_file())
+        configs = (path for path in self.path.glob("**/*config.json") if path.is_file())
+        own = [path for path in (self.path, self.path.with_suffix(".yaml")) if path.is_file()] if self.is_file else []
+        files = own or sorted([*weights, *configs])
         return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
@@ -72,7 +73,7 @@ def find_lora(text: str) -> tuple[Source, float]:
 def find(name: str, role: str) -> Source:
     path = Path(os.path.expanduser(name)).absolute()
     if not name or not os.path.exists(path):
-        if not _HUB_ID.fullmatch(name) or path.suffix.lower() in _WEIGHTS:
+        if not _HUB_ID.fullmatch(name) or path.suffix.lower() in WEIGHT_SUFFIXES:
             raise UsageError(f"cannot load the {role} {name}: there is no such file or folder; check the name")
         return Source(role, name, None)
     source = Source(role, name, path)
@@ -82,7 +83,7 @@ def find(name: str, role: str) -> Source:
 
 
 def _check_file(source: Source, path: Path) -> None:
-    if path.suffix not in _WEIGHTS:
+    if path.suffix not in WEIGHT_SUFFIXES:
         raise UsageError(f"{source} is not a checkpoint; give a .safetensors or .ckpt file, a folder or an id")
     try:
         if path.suffix != ".safetensors":

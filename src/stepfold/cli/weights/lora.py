@@ -1,0 +1,116 @@
+"""Apply adapters to a pipeline: plain LoRAs as peft's layers, and their relatives by changing the weights."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from stepfold.cli.weights.adapter import Adapter, Patch
+from stepfold.cli.weights.placement import Layer, Layers, Place
+from stepfold.errors import UsageError
+
+# An inpainting or control model has more input channels here than the model that a LoRA was trained on.
+_INPUT_LAYERS = ("conv_in", "x_embedder")
+
+Factors = tuple[Tensor, Tensor, float]  # down, up and scale
+
+
+class Loras:
+    def __init__(self, pipe: Any, device: str) -> None:
+        """`device` does the arithmetic."""
+        self._pipe, self._device, self._layers = pipe, device, Layers(pipe)
+        self._names: list[str] = []
+        self._wrapped: list[LoraLayer] = []
+
+    @torch.no_grad()
+    def add(self, adapter: Adapter, strength: float) -> None:
+        low_rank: dict[str, dict[str, Factors]] = {}
+        for patch, places in _place(adapter, self._layers):
+            if not patch.is_low_rank or not all(
+                isinstance(item.layer.module, nn.Linear | nn.Conv2d) for item in places
+            ):
+                _merge(adapter, patch, places, strength, self._device)
+                continue
+            for layer, rows in places:
+                down = _widen(patch.tensors["down"].flatten(1), layer).unflatten(1, layer.shape[1:])
+                up = patch.tensors["up"][rows].reshape(-1, len(down), *[1] * (down.ndim - 2))
+                low_rank.setdefault(layer.part, {})[layer.name] = down, up, strength * patch.scale
+        self._names.append(f"lora_{len(self._names)}")
+        for part, factors in low_rank.items():
+            self._wrapped += _attach(getattr(self._pipe, part), self._names[-1], factors)
+        for wrapper in self._wrapped:
+            wrapper.set_adapter([*self._names], inference_mode=True)
+
+
+def _place(adapter: Adapter, layers: Layers) -> list[tuple[Patch, list[Place]]]:
+    placed, unused, misshapen, taken = [], [*adapter.unknown], {}, dict[Any, Patch]()
+    for patch in adapter.patches:
+        rows, columns = adapter.shapes[patch.layer]
+        places = layers.find(patch, rows)
+        # Some files hold each patch under two names.
+        twin = taken.setdefault((places[0].layer, frozenset(patch.tensors)), patch) if places else patch
+        if not places or not all(torch.equal(value, twin.tensors[role]) for role, value in patch.tensors.items()):
+            unused += patch.keys.values()
+        elif twin is patch:
+            placed.append((patch, places))
+        for layer, part in places:
+            expected = layer.shape[0], math.prod(layer.shape[1:])
+            found = len(part) if isinstance(part, Tensor) else rows, columns or expected[1]
+            if found != expected and not (layer.name in _INPUT_LAYERS and found[0] == expected[0] and found < expected):
+                misshapen[patch.layer] = found, expected
+    adapter.ledger.misshapen("the model", misshapen)
+    if not placed:
+        example = f" (it has {min(unused)!r})" if unused else ""
+        raise UsageError(f"{adapter.ledger.source} fits no layer of the model{example}; {adapter.ledger.remedy}")
+    adapter.ledger.unused(unused)
+    return placed
+
+
+def _widen(matrix: Tensor, layer: Layer) -> Tensor:
+    return F.pad(matrix, (0, math.prod(layer.shape[1:]) - matrix.shape[1]))
+
+
+def _attach(part: Any, name: str, factors: dict[str, Factors]) -> list[LoraLayer]:
+    """peft would match each layer against a pattern for every other rank and alpha, so they are set afterwards."""
+    inject_adapter_in_model(LoraConfig(r=1, target_modules="|".join(map(re.escape, factors))), part, name)
+    wrappers = list(map(part.get_submodule, factors))
+    for wrapper, (down, up, scale) in zip(wrappers, factors.values(), strict=True):
+        for holder, value in ((wrapper.lora_A[name], down), (wrapper.lora_B[name], up)):
+            holder.weight = nn.Parameter(value.to(holder.weight).contiguous(), requires_grad=False)
+        wrapper.r[name], wrapper.lora_alpha[name], wrapper.scaling[name] = len(down), scale * len(down), scale
+    return wrappers
+
+
+def _merge(adapter: Adapter, patch: Patch, places: list[Place], strength: float, device: str) -> None:
+    for layer, _ in places:
+        if type(layer.module.weight) is not nn.Parameter or layer.module.weight.element_size() < 2:
+            cause = f"{adapter.ledger.source} changes whole weights, and those of {layer.part} are quantised"
+            raise UsageError(f"{cause}; use a model that is not, or a plain LoRA")
+    if (delta := patch.delta(device)) is not None:
+        delta = _widen(delta, places[0].layer)
+        weight = torch.empty_like(delta)
+        for layer, rows in places:
+            weight[rows] = layer.module.weight.reshape(layer.shape[0], -1).to(weight)
+        if (magnitude := patch.tensors.get("magnitude")) is not None:
+            # peft's are always for outputs, though for a convolution it stores them as LyCORIS stores those for inputs.
+            by_input = patch.keys["magnitude"].endswith("dora_scale") and len(magnitude) != len(weight)
+            delta = _with_magnitude(weight + delta, magnitude.to(weight), by_input) - weight
+        weight += strength * delta
+        for layer, rows in places:
+            layer.module.weight.copy_(weight[rows].reshape(layer.shape))
+    if (bias := patch.bias()) is not None:
+        for (_, _, module), rows in places:
+            before = 0 if getattr(module, "bias", None) is None else module.bias
+            module.bias = nn.Parameter((before + strength * bias[rows]).to(module.weight), requires_grad=False)
+
+
+def _with_magnitude(weight: Tensor, magnitude: Tensor, by_input: bool) -> Tensor:
+    """DoRA (arXiv 2402.09353) sets the length of each output's weights, or in older files of each input's."""
+    grouped = weight.unflatten(1, (magnitude.numel() if by_input else 1, -1))
+    lengths = torch.linalg.vector_norm(grouped, dim=(0, 2) if by_input else (1, 2), keepdim=True)
+    return (grouped * (magnitude.reshape(lengths.shape) / lengths.clamp_min(1e-12))).flatten(1)

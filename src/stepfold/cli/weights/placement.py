@@ -1,0 +1,101 @@
+"""Find the layers of a pipeline that a name in a LoRA file stands for."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepfold.cli.weights.adapter import Patch, split_key
+
+_DENOISER = "lora_unet|lora_transformer|lycoris|unet|transformer|model_diffusion_model|diffusion_model"
+_ENCODERS = {
+    "text_encoder": "lora_te|lora_te1|te|te1|text_encoders_clip_l_transformer",
+    "text_encoder_2": "lora_te2|te2|text_encoders_clip_g_transformer",
+    "text_encoder_3": "lora_te3|te3|text_encoders_t5xxl_transformer",
+}
+# Where versions of the libraries differ, once dots are underscores.
+_RESPELLINGS = {
+    r"(?<![a-z])(base_model_model|text_model|processor|orig_mod)_+": "",
+    r"self_attn_to_(q|k|v|out)$": r"self_attn_\1_proj",
+    r"to_out_0$": "to_out",
+    r"all_(x_embedder|final_layer)_2-1": r"\1",
+}
+
+
+class Layer(NamedTuple):
+    part: str
+    name: str
+    module: Any
+
+    @property
+    def shape(self) -> torch.Size:
+        """A quantised layer's weight has the shape of its bytes."""
+        is_linear = isinstance(self.module, nn.Linear)
+        return (
+            torch.Size([self.module.out_features, self.module.in_features]) if is_linear else self.module.weight.shape
+        )
+
+
+class Place(NamedTuple):
+    layer: Layer
+    rows: Tensor | slice  # of the patch. One layer of the original model may be several here, as query, key and value.
+
+
+class Layers:
+    """Made before any LoRA is added, since that renames the layers."""
+
+    def __init__(self, pipe: Any) -> None:
+        self._pipe, self._named = pipe, dict[str, Layer]()
+        parts = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
+        prefixes = {name: [name, *_ENCODERS.get(name, name).split("|")] for name in parts}
+        prefixes["unet" if "unet" in parts else "transformer"] = [*_DENOISER.split("|"), ""]
+        for name, part in parts.items():
+            if name != "text_encoder_3" and "T5" in type(part).__name__:  # Trainers call T5 the third in any model.
+                prefixes[name] += _ENCODERS["text_encoder_3"].split("|")
+            for path, module in part.named_modules():
+                if isinstance(getattr(module, "weight", None), Tensor):
+                    flat = _flatten(path)
+                    self._named |= {
+                        f"{start}_{flat}".lstrip("_"): Layer(name, path, module) for start in prefixes[name]
+                    }
+
+    def find(self, patch: Patch, rows: int) -> list[Place]:
+        """Return places that take every row of the patch, or none."""
+        if layer := self._named.get(_flatten(patch.layer)):
+            return [Place(layer, slice(None))]
+        for converted in self._conversions(patch, rows):
+            ups = {name: value for key, value in converted.items() for name, is_up in [split_key(key)] if is_up}
+            layers = [self._named.get(_flatten(name)) for name in ups]
+            taken = [value.flatten().long() - 1 for value in ups.values()]
+            if taken and all(layers) and torch.equal(torch.cat(taken).sort().values, torch.arange(rows)):
+                return [Place(layer, part) for layer, part in zip(layers, taken, strict=True) if layer]
+        return []
+
+    def _conversions(self, patch: Patch, rows: int) -> Iterator[dict[str, Tensor]]:
+        """Ask diffusers to convert a LoRA of this one layer, whose up matrix holds the numbers of its rows."""
+        core = re.sub(rf"^(base_model\.model|model\.diffusion_model|{_DENOISER})[._]", "", patch.layer)
+        core = re.sub(r"(output_blocks.\d+.)1(.conv)$", r"\g<1>2\2", core)  # The converter knows upsamplers only as 2.
+        kohya = [f"lora_unet_{core.replace('.', '_')}.lora_{side}.weight" for side in ("up", "down")]
+        spellings = [
+            [patch.keys.get(side, f"{patch.layer}.lora_{side}.weight") for side in ("up", "down")],
+            [f"diffusion_model.{core}.lora_{side}.weight" for side in "BA"],
+            kohya,
+        ]
+        unet = {"unet_config": self._pipe.unet.config} if hasattr(self._pipe, "unet") else {}
+        for up, down in spellings if hasattr(self._pipe, "lora_state_dict") else ():
+            probe = {up: torch.arange(1.0, rows + 1)[:, None], down: torch.ones(1, 1)}
+            if up.endswith(".lora_up.weight"):
+                probe[up.replace("lora_up.weight", "alpha")] = torch.tensor(1.0)
+            with contextlib.suppress(Exception):  # That is how converters answer a name that they do not know.
+                result = self._pipe.lora_state_dict(probe, **unet)
+                yield result[0] if isinstance(result, tuple) else result
+
+
+def _flatten(name: str) -> str:
+    name = name.replace(".", "_")
+    for pattern, replacement in _RESPELLINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
