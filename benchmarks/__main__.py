@@ -70,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--together", type=_positive, metavar="SECONDS", help="set all contenders up at once, for at most this long")
     add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
     add("--latent", action="store_true", help="stop text-to-image requests before the VAE")
-    add("--full", action="store_true", help="give hunyuan and anima all of their layers, and 1024 px")
+    add(
+        "--full", action="store_true", help="give hunyuan, anima, flux and wan all of their layers, and their real size"
+    )
     add("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
     add("--device", default="cpu")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))

@@ -4,15 +4,17 @@ from benchmarks.workloads.anima import Anima
 from benchmarks.workloads.base import Workload
 from benchmarks.workloads.ddpm import Ddpm
 from benchmarks.workloads.dit import Dit
+from benchmarks.workloads.flux import Flux
 from benchmarks.workloads.frame import Frame
 from benchmarks.workloads.hunyuan import Hunyuan
 from benchmarks.workloads.nitrogen import NitroGen
 from benchmarks.workloads.sd15 import Sd15
 from benchmarks.workloads.sdxl import Sdxl
 from benchmarks.workloads.vae import Vae
+from benchmarks.workloads.wan import Wan, WanVae
 
 WORKLOADS: dict[str, type[Workload]] = {
-    kind.name: kind for kind in (Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Hunyuan, Anima)
+    kind.name: kind for kind in (Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Hunyuan, Anima, Flux, Wan, WanVae)
 }
 
 __all__ = ["WORKLOADS", "Workload"]

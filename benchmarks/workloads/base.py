@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -32,7 +33,7 @@ class Workload(ABC):
 
     @abstractmethod
     def create(self) -> Any:
-        """Return the model in fp32."""
+        """Return the model, in fp32 unless it is too large for that."""
 
     @abstractmethod
     def run(self, model: Any, generator: torch.Generator, steps: int) -> Tensor:
@@ -69,6 +70,15 @@ class Workload(ABC):
         """Return a batch of normal noise on the model's device."""
         noise = torch.randn(self.settings.batch, *shape, generator=generator)
         return noise.to(self.settings.device, self.settings.torch_dtype)
+
+    @contextmanager
+    def in_own_type(self) -> Iterator[None]:
+        """Make layers in the race's type at once, for a model of which several fp32 copies would not fit."""
+        torch.set_default_dtype(self.settings.torch_dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(torch.float32)
 
     def scaled(self, real: int, smoke: int) -> int:
         """Choose between a real size and its tiny stand-in."""

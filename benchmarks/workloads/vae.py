@@ -8,7 +8,7 @@ import torch
 from benchmarks.workloads.base import Workload
 
 
-def create_vae(workload: Workload) -> Any:
+def create_vae(workload: Workload, **config: Any) -> Any:
     return diffusers.AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
@@ -16,6 +16,7 @@ def create_vae(workload: Workload) -> Any:
         layers_per_block=workload.scaled(2, 1),
         norm_num_groups=workload.scaled(32, 4),
         sample_size=512,
+        **config,
     )
 
 
