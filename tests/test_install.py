@@ -63,7 +63,7 @@ import fake_comfyui, pytest, torch, stepfold
 fake_comfyui.install(pytest.MonkeyPatch(), pathlib.Path())
 from helpers import Denoiser, only, sample
 from stepfold import cli, dynamo
-from stepfold.adapters.comfyui import nodes
+from stepfold.adapters.comfyui import accelerator, nodes
 from stepfold.backends.ort import bindings
 bindings.wheels = dict
 torch.set_grad_enabled(False)
@@ -84,6 +84,7 @@ for attempt in (
     lambda: stepfold.accelerate(layer, backend="onnxruntime"),
     lambda: stepfold.export(model, "exported"),
     lambda: stepfold.load("model.onnx"),
+    lambda: accelerator.Accelerator(None, accelerator.Settings(file=pathlib.Path("model.onnx")), x.device),
     lambda: torch.compile(layer, backend="onnxrt")(x),
 ):
     try:
@@ -96,7 +97,7 @@ with contextlib.redirect_stderr(sys.stdout):
         assert cli.main([*words.split(), "model", "--out", "out"]) == 1
 """)
     line = "ONNX Runtime is not installed; run `pip install onnxruntime`"
-    assert printed.splitlines() == [line] * 4 + [f"stepfold: {line}"] * 3
+    assert printed.splitlines() == [line] * 5 + [f"stepfold: {line}"] * 3
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What it takes to write a file."""
+"""The runtime that each format of file needs."""
 
 import torch
 
@@ -8,7 +8,7 @@ from stepfold.base.options import Runtime
 
 
 def probe_format(format: str, device: torch.device, runtime: Runtime) -> None:
-    """Raise if a model on this device cannot be written in the format, or its file cannot be checked."""
+    """Raise if the runtime that builds, checks and runs this format is missing, or unfit for the device."""
     if format == "tensorrt":
         library()  # TensorRT-RTX builds without a GPU.
     else:

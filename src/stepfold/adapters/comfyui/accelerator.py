@@ -17,8 +17,10 @@ from stepfold.adapters.comfyui.files import open_files
 from stepfold.adapters.comfyui.site import Site
 from stepfold.api import make_options
 from stepfold.backends.cpu.kernels import buffers
+from stepfold.backends.formats import probe_format
 from stepfold.base.options import Options
 from stepfold.capture.walk import Wrapper
+from stepfold.files.module import PLAN_SUFFIXES
 from stepfold.reports import StageReport
 
 _SENTINEL = "stepfold_sentinel"
@@ -68,6 +70,9 @@ class Accelerator(Wrapper):
         self._options = settings.options()
         if settings.backend != "auto":
             backends.get(settings.backend).probe(device, self._options.runtime)
+        if settings.file:  # It is opened at the sampler's first step, long after this.
+            is_plan = settings.file.suffix.lower() in PLAN_SUFFIXES
+            probe_format("tensorrt" if is_plan else "onnx", device, self._options.runtime)
         self._files = open_files(settings.file) if settings.file else {}
 
     @classmethod
