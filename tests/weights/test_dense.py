@@ -136,6 +136,8 @@ BORROWERS = {
 def test_lent_memory_is_hashed_until_it_is_given_back(weight, borrow, early, hashed):
     weights = None if early else Weights([weight])
     view = BORROWERS[borrow](weight)
+    if isinstance(view, np.ndarray) and not view.flags.writeable:
+        pytest.skip("this NumPy cannot write through DLPack")
     weights = weights or Weights([weight])
     assert not is_quick(weights, hashed)
     view[0] += 1
