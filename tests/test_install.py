@@ -16,6 +16,7 @@ import stepfold
 from stepfold import backends, dynamo
 from stepfold.backends.ort import bindings
 from stepfold.backends.trt import bindings as trt_bindings
+from stepfold.errors import UnavailableError
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -175,6 +176,21 @@ def test_torch_compile_passes_over_an_old_runtime(monkeypatch):
     layer, x = nn.Linear(2, 2), torch.ones(2)
     torch.testing.assert_close(torch.compile(layer, backend="stepfold", options={"strict": True})(x), layer(x))
     assert dynamo.report().stages[-1].backend == "torch"
+
+
+@pytest.mark.retreats
+def test_torch_compile_leaves_a_runtime_that_lacks_its_libraries(monkeypatch):
+    def load(*_):
+        raise UnavailableError("CUDAExecutionProvider did not load")
+
+    monkeypatch.setattr("stepfold.backends.ort.load", load)
+    torch._dynamo.reset()
+    layer = nn.Linear(2, 2)
+    fast = torch.compile(layer, backend="stepfold", options={"strict": True})
+    for x in torch.randn(4, 2):
+        torch.testing.assert_close(fast(x), layer(x))
+    stage = dynamo.report().stages[-1]
+    assert stage.backend == "torch" and "did not load" in stage.retreats[-1]
 
 
 def test_an_old_tensorrt_is_named(monkeypatch):

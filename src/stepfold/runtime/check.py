@@ -75,9 +75,9 @@ class Checker:
         while True:
             try:
                 verdict = self._try(recorder, recording, roles, pattern, weights)
-            except UnavailableError:  # The user asked by name for something that cannot run.
-                raise
             except Exception as error:  # Runtimes and compilers raise what they like.
+                if isinstance(error, UnavailableError) and options.backend != "auto":
+                    raise  # The user asked by name for something that cannot run.
                 reason, exhausted = summarise(error), machine.is_exhausted(error)
                 differs = isinstance(error, MismatchError)
             else:
