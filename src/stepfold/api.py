@@ -111,11 +111,12 @@ def warmup(
 
 
 def report(target: Any) -> Report:
-    """Say what has run so far, for every stage that was called."""
+    """Say what has run so far, for every stage that was called and every file that was loaded."""
     stages = install.stages(target, permanent=True)
     rows = [replace(stage.report(), name=name) for name, stage in stages if not stage.is_loop]
     in_place = planning.current([stage for _, stage in install.stages(target)])
-    return Report([row for row in rows if row.engine_calls or row.eager_calls or row.reason], lossy=in_place)
+    shown = [row for row in rows if row.engine_calls or row.eager_calls or row.reason or row.backend == "file"]
+    return Report(shown, lossy=in_place)
 
 
 def restore(target: T) -> T:
@@ -129,7 +130,8 @@ def export(
 ) -> list[Path]:
     """Write each stage that has been called as `<stage name>.onnx` or `.plan`, with its weights, and return the paths.
 
-    Sizes that have varied between calls are left free. `dynamic` frees every size that the model allows.
+    Sizes that have varied between calls are left free. `dynamic` frees every size that the model allows. Calls that
+    one file cannot serve get further files, `<stage name>-2.onnx` and so on, among which `load` chooses.
     """
     from stepfold.files.export import export_stages
 
@@ -161,7 +163,7 @@ def load(
         like: the module that the file replaces. The result has its class, attributes, signature and kind of result.
         device: where to run. The default is `like`'s device, or the CPU; for a plan, the GPU.
         backend: `onnxruntime` or `openvino` for an ONNX file.
-        method: the method of `like` that the file stands for, if not `forward`.
+        method: the method of `like` that the file stands for. An autoencoder's is found from the file's shapes.
         names: the file's input for each argument that it calls something else.
         defaults: a value for each input that calls may omit, or a function from the earlier inputs to one.
         ignore: arguments that the file does not take, and that may be dropped.
@@ -176,7 +178,7 @@ def load(
     options = Options("auto", Runtime.parse(cache_dir, providers, True, workspace_gb, arena_gb, plugins))
     loader = Loader(place, backend, options, dict(names or {}), dict(defaults or {}), _as_set(ignore), check)
     source = Path(path).expanduser().absolute()
-    return loader.folder(source, like) if source.is_dir() else loader.file(source, like, method)
+    return loader.folder(source, like, method) if source.is_dir() else loader.file(source, like, method)
 
 
 def make_options(**keywords: Any) -> Options:

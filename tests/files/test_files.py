@@ -123,7 +123,7 @@ def test_format_1_still_opens():
 
 def test_a_manifest_from_the_future_or_a_damaged_one(exported):
     path = exported[2] / "stepfold.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     with refused("upgrade"):
         stepfold.load(exported[2] / "Denoiser.onnx")
     path.write_text("{")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.base import Engine, Job
+from stepfold.backends.onnx_reading import Linked
 from stepfold.backends.ports import Port
 from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
 from stepfold.base.machine import fork_safe_lock, keep_in_forks
@@ -50,8 +51,8 @@ def load(job: Job, artifact: bytes) -> Engine:
     return engine
 
 
-def open_file(path: Path, device: torch.device, runtime: Runtime) -> "_Runner":
-    return _Runner(path, {}, False)
+def open_file(path: Path, device: torch.device, runtime: Runtime, linked: Linked | None = None) -> "_Runner":
+    return _Runner(linked.model.SerializeToString(), linked.constants, True) if linked else _Runner(path, {}, False)
 
 
 class _Runner:

@@ -101,6 +101,12 @@ def copy_call(call: Call, tensors: Sequence[Tensor] | None = None) -> Call:
     return Call(*rebuild_arguments(call, Copies(call.tensors if tensors is None else tensors), call.numbers))
 
 
+def clone_call(call: Call, tensors: Sequence[Tensor] | None = None) -> Call:
+    """Return a copy in which a tensor given twice is still one."""
+    clones = [tensor.detach().clone() for tensor in (call.tensors if tensors is None else tensors)]
+    return Call(*rebuild_arguments(call, clones, call.numbers))
+
+
 class Result:
     """What a call gave back, and how it edited the containers among its arguments."""
 

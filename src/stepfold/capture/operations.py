@@ -95,16 +95,19 @@ def functional(op: Operation) -> Operation | None:
     return next((item for item in overloads if not schema(item).is_mutable and signature(item) == signature(op)), None)
 
 
+def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """Return each kind of device for which autocast is on, with its type."""
+    kinds = ("cpu", "cuda", "mps", "xpu") if any_autocast() else ()
+    return tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)])
+
+
 def switches() -> tuple[Any, ...]:
     """Return the settings of torch that change what an operation does."""
-    kinds = (
-        [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)] if any_autocast() else ()
-    )
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
     return (
         modes,
         torch.get_num_threads(),
         tf32(),
         attention_kernels(),
-        *[(k, torch.get_autocast_dtype(k)) for k in kinds],
+        *(autocasts() if any_autocast() else ()),
     )

@@ -1,10 +1,12 @@
-"""Write each called stage as one ordinary file, with its weights."""
+"""Write each way in which a stage was called as one ordinary file, with its weights."""
 
 import contextlib
-import inspect
+import itertools
 import math
 import os
 import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +20,20 @@ from stepfold.backends.onnx_file import write_model
 from stepfold.backends.profiles import Profile
 from stepfold.backends.reexport import lower_for_gpu, lower_for_onnx, shape_ranges, to_onnx
 from stepfold.backends.trt.builder import build_plan
-from stepfold.base.accuracy import check, limit_for
-from stepfold.base.calls import Call, Result, copy_call
-from stepfold.base.libraries import execution_device, is_managed
+from stepfold.base.accuracy import check
+from stepfold.base.calls import Call, Result
+from stepfold.base.libraries import execution_device
 from stepfold.base.progress import announce
+from stepfold.base.tensors import text_digest
+from stepfold.base.torch_private import without_autocast
 from stepfold.engines.fold import Folded, Weight
-from stepfold.errors import StageError, StepfoldError, UsageError, summarise
+from stepfold.errors import StageError, UsageError, summarise
 from stepfold.files import manifest
-from stepfold.files.exportable import Example, run_example
+from stepfold.files.coverage import Traced, calls_to_write, cover
+from stepfold.files.exportable import Example
 from stepfold.files.module import open_runner
-from stepfold.files.naming import argument_leaves, result_names
-from stepfold.files.trace import Trace, trace
+from stepfold.files.naming import result_names
+from stepfold.files.trace import Trace, call_values
 from stepfold.graph import (
     Spec,
     add_placeholder,
@@ -36,18 +41,15 @@ from stepfold.graph import (
     emit,
     extract,
     has_effect,
-    is_tensor,
     placeholders,
     results,
     source,
     spec,
     substitute,
 )
-from stepfold.graph.expr import names as names_in
 from stepfold.passes import Rewrites
 from stepfold.passes.portable import rewrite
 from stepfold.runtime import install
-from stepfold.runtime.run import number_tensor
 from stepfold.runtime.stage import Stage, standing_aside
 from stepfold.weights.dense import Weights
 
@@ -57,21 +59,31 @@ SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}
 def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> list[Path]:
     if format not in SUFFIXES:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
-    called = {name: stage for name, stage in install.stages(target) if stage.router and not stage.is_loop}
-    if not called:
+    stages, calls = dict(install.stages(target)), {}
+    for name, stage in stages.items():
+        if stage.router:
+            with _exporting(stage):
+                calls[name] = calls_to_write(stage, stage.router.ways)
+    if not any(calls.values()):
         raise UsageError("no stage has been called; accelerate the model and run one request before exporting it")
-    for stage in called.values():
-        probe_format(format, execution_device(stage.module), stage.options.runtime)
+    for name in filter(calls.get, calls):
+        probe_format(format, execution_device(stages[name].module), stages[name].options.runtime)
     paths = {module: path for path, module in install.modules(target)}
     try:
         directory.mkdir(parents=True, exist_ok=True)
         # Nothing in the folder is touched until every file has been written and checked.
         with tempfile.TemporaryDirectory(prefix=".stepfold-", dir=directory) as staging:
-            entries = {}
-            for name, stage in called.items():
-                with announce(f"{name}: exporting", stage.options.progress):
-                    path = Path(staging, name.replace(os.sep, "_") + SUFFIXES[format])
-                    entries[name] = _export(stage, paths[stage.module], path, dynamic)
+            traces, entries = {}, {}
+            for name in filter(calls.get, calls):  # Tracing is where a stage is refused, so it all comes first.
+                with announce(f"{name}: tracing", (stage := stages[name]).options.progress), _exporting(stage):
+                    traces[name] = cover(stage, paths[stage.module], calls[name], dynamic)
+            for name in list(traces):
+                stems = (stem for i in itertools.count(2) if (stem := f"{name}-{i}") not in stages)
+                files = (
+                    Path(staging, x.replace(os.sep, "_") + SUFFIXES[format]) for x in itertools.chain([name], stems)
+                )
+                with announce(f"{name}: exporting", (stage := stages[name]).options.progress), _exporting(stage):
+                    entries[name] = _write_stage(stage, traces.pop(name), files)
             manifest.write(Path(staging), entries)
             for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == manifest.NAME):
                 path.replace(directory / path.name)
@@ -79,40 +91,61 @@ def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> l
         raise UsageError(
             f"cannot write to {directory} ({error.strerror}); choose another folder, or make room"
         ) from error
-    return [directory / entry.file for entry in entries.values()]
+    return list(dict.fromkeys(directory / entry.file for listed in entries.values() for entry in listed))
 
 
-def _export(stage: Stage, module_path: str, path: Path, dynamic: bool) -> manifest.Entry:
+@contextlib.contextmanager
+def _exporting(stage: Stage) -> Iterator[None]:
     assert stage.router
     try:
         with stage.router.lock, standing_aside(), torch.no_grad():
-            return _write_stage(stage, module_path, path, dynamic)
+            yield
     except OSError:
         raise
     except Exception as error:  # Exporters raise what they like.
         raise StageError(f"{stage.tally.name} cannot be exported: {summarise(error)}") from error
 
 
-def _write_stage(stage: Stage, module_path: str, path: Path, dynamic: bool) -> manifest.Entry:
-    runtime, device = stage.options.runtime, execution_device(stage.module)
-    if is_managed(stage.module):
-        raise StageError("an offloading or caching hook has to run between its layers")
-    if not (stage.router and stage.router.example):
-        raise StageError(stage.tally.reason or "it has not been called")
-    call, roles = stage.router.example
-    leaves = dict(argument_leaves(call, inspect.signature(stage.original)))
-    for name, leaf in leaves.items():
-        if leaf[0] == "object":
-            raise StageError(f"`{name}` is a {type(call.objects[leaf[1]]).__name__}, which a file cannot take")
-    example = run_example(stage.original, call)
-    found = _trace_free(example, call) if dynamic else trace(example, call, set(roles.varying))
-    kinds = {"tensor": "input", "number": "number"}
-    titles = {f"{kinds[leaf[0]]}_{leaf[1]}": name for name, leaf in leaves.items() if leaf[0] in kinds}
-    expected = dict(zip(result_names(example.result), example.result.tensors, strict=True))
+def _write_stage(stage: Stage, traces: Sequence[Traced], paths: Iterator[Path]) -> list[manifest.Entry]:
+    """Ways that come to the same arithmetic share a file."""
+    entries: list[manifest.Entry] = []
+    written: dict[str, tuple[set[str], manifest.Entry]] = {}
+    for traced in traces:
+        key, names = _arithmetic(traced), set(result_names(traced.example.result))
+        # `load` finds outputs by name if it can, so a name must not mean one tensor here and another there.
+        if key in written and (written[key][0].isdisjoint(names) or _same_outputs(traced, written[key][1])):
+            file, outputs = written[key][1].file, written[key][1].outputs
+        else:
+            with without_autocast():  # The graph has its casts written out.
+                file, outputs = (path := next(paths)).name, _write_file(stage, traced, path)
+        entries.append(replace(traced.entry, file=file, outputs=outputs))
+        written.setdefault(key, (names, entries[-1]))
+    return entries
 
-    numbers = {f"number_{i}": value for i, value in enumerate(call.numbers)}
+
+def _same_outputs(traced: Traced, entry: manifest.Entry) -> bool:
+    names = dict.fromkeys(result_names(traced.example.result))
+    return all(output in (name, f"out_{name}") for name, output in zip(names, entry.outputs, strict=True))
+
+
+def _arithmetic(traced: Traced) -> str:
+    """Stand for all that goes into a file."""
+    graph = _with_distinct_results(traced.trace.graph, traced.example.result)
+    inputs = [
+        id(traced.example.weights[int(str(node.target).removeprefix("weight_"))])
+        if source(node) == "weight"
+        else (traced.titles.get(str(node.target)), str(spec(node)))
+        for node in placeholders(graph)
+    ]
+    return text_digest(str(graph), inputs, traced.entry.shapes, traced.trace.size_guards)
+
+
+def _write_file(stage: Stage, traced: Traced, path: Path) -> list[str]:
+    """Return the names of its outputs."""
+    runtime, device = stage.options.runtime, execution_device(stage.module)
+    call, example, found, titles = traced.call, traced.example, traced.trace, traced.titles
+    expected = dict(zip(result_names(example.result), example.result.tensors, strict=True))
     graph, sizes, rewrites = _with_distinct_results(found.graph, example.result), found.sizes, Rewrites()
-    limit = limit_for({spec(node).dtype for node in graph.nodes if is_tensor(node)})
     rewrite(graph, False, rewrites)
     _read_sizes_from_inputs(graph, found, call)
     if path.suffix == ".plan":
@@ -130,48 +163,16 @@ def _write_stage(stage: Stage, module_path: str, path: Path, dynamic: bool) -> m
         write_model(model, folded.constants(), path)
 
     if path.suffix == ".onnx" or device.type == "cuda":  # TensorRT-RTX builds without a GPU, but cannot run.
-        values = {f"input_{i}": tensor for i, tensor in enumerate(call.tensors)}
-        values |= {name: number_tensor(value) for name, value in numbers.items()}
-        feeds = {title: values[name] for name, title in titles.items()}
+        feeds = {titles[name]: value for name, value in call_values(call).items()}
         runner = open_runner(path, device, "auto", runtime)
-        check(runner({port.name: feeds[port.name] for port in runner.inputs}), list(expected.values()), limit)
-    return manifest.Entry(
-        file=path.name,
-        module=module_path,
-        method=stage.method,
-        shapes={titles[f"input_{i}"]: shape for i, shape in enumerate(found.shapes)},
-        numbers={title: name for name, title in titles.items() if name in numbers},
-        fixed={name: repr(leaf[1]) for name, leaf in leaves.items() if leaf[0] == "constant"},
-        guards=[
-            *(guard for guard in found.size_guards if not _only_excludes_one(guard)),
-            *(guard for guard in found.number_guards if names_in(guard) <= titles.keys()),
-        ],
-        outputs=[item.name for item in model.graph.output],
-    )
-
-
-def _trace_free(example: Example, call: Call) -> Trace:
-    """Leave every size free that can be."""
-    free = {(i, d) for i, tensor in enumerate(call.tensors) for d in range(tensor.ndim)}
-    single = [tensor.ndim > 0 and len(tensor) == 1 for tensor in call.tensors]
-    if any(single):  # Export fixes any size that is 1 in its example.
-        doubled = [torch.cat([x, x]) if one else x for x, one in zip(call.tensors, single, strict=True)]
-        # A model may take only one item. The manifest then shows a fixed batch.
-        with contextlib.suppress(StepfoldError):
-            if (found := trace(example, copy_call(call, doubled), free)).fits(call.tensors):
-                return found
-    return trace(example, call, free)
+        check(runner({port.name: feeds[port.name] for port in runner.inputs}), list(expected.values()), found.limit)
+    return [item.name for item in model.graph.output]
 
 
 def _weights(graph: Graph, example: Example) -> dict[str, Weight]:
     names = [str(node.target) for node in placeholders(graph) if source(node) == "weight"]
     read = Weights([example.weights[int(name.removeprefix("weight_"))] for name in names])
     return dict(zip(names, map(Weight, read.tensors, read.digests), strict=True))
-
-
-def _only_excludes_one(guard: Any) -> bool:
-    """Export assumes that every dynamic size is at least 2, though its graph holds for 1 as well."""
-    return isinstance(guard, tuple) and isinstance(guard[1], str) and (guard[0], *guard[2:]) in (("ge", 2), ("ne", 1))
 
 
 def _with_distinct_results(graph: Graph, result: Result) -> Graph:

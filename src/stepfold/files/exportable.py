@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepfold.base.calls import Call, Result, copy_call
+from stepfold.base.calls import Call, Result, clone_call
+from stepfold.base.machine import is_exhausted
+from stepfold.base.tensors import aliases
 from stepfold.capture.recorder import Recorder
-from stepfold.errors import StageError
+from stepfold.errors import StageError, StepfoldError, summarise
 from stepfold.files.state import Copier, State
 
 
@@ -25,6 +27,15 @@ class Example:
     weights: list[Tensor]  # all that it may read, apart from its arguments
     result: Result
 
+    def run(self, call: Call) -> Result:
+        """Make another call of a copy of the stage, which must only compute as well."""
+        with _undoing_draws(call):
+            return _record(self.copier.copy(), call)[1]
+
+
+class RejectedError(StageError):
+    """The model itself raises an error on a call."""
+
 
 class _Stop(BaseException):
     """Passes through the model's own `except Exception`."""
@@ -32,9 +43,13 @@ class _Stop(BaseException):
 
 class _Strict(Recorder):
     work: tuple[object, ...] = ()  # stands for the operations, and the numbers and held tensors that they read
+    failure: str | None = None  # of an operation
 
     def give_up(self, reason: str) -> None:
         """Stop before the operation is carried out, since it could be an edit to one of the user's tensors."""
+        if self.raised:  # The error goes on its way, to show whether the model catches it.
+            self.raised, self.failure = False, reason
+            return
         self.fault = self.fault or reason
         raise _Stop
 
@@ -49,7 +64,7 @@ def run_example(original: Callable[..., Any], call: Call) -> Example:
         before = State(roots, first.profile)
         contents = before.contents()
         second, result = _record(method, call)
-        if len(second.outputs) > len(result.tensors):
+        if not all(aliases(tensor, result.tensors) for tensor in second.outputs[len(result.tensors) :]):
             raise StageError("it keeps tensors for later, outside its result")
         # A file freezes all that the code reads, so state that guards cannot watch matters only if it shows.
         reason = second.profile.opaque or before.opaque
@@ -69,14 +84,21 @@ def _differs(method: Callable[..., Any], call: Call, earlier: _Strict) -> bool:
 
 
 def _record(method: Callable[..., Any], call: Call) -> tuple[_Strict, Result]:
-    recorder = _Strict(call := copy_call(call))
+    recorder = _Strict(call := clone_call(call))
     with contextlib.suppress(_Stop):  # The recorder has the reason.
-        result = Result(recorder.run(method), call)
+        try:
+            value = recorder.run(method)
+        except Exception as error:  # Models raise what they like.
+            if isinstance(error, StepfoldError) or is_exhausted(error):
+                raise
+            raise RejectedError(f"the module now raises {summarise(error)}") from error
+        result = Result(value, call)
+        del value
         gc.collect()  # A tensor in a cycle of garbage would count as kept.
         if recording := recorder.finish(result.tensors):
             recorder.work = recording.key, repr(recorder.values.scalars), *map(id, recorder.values.held)
-    if recorder.fault:
-        raise StageError(recorder.fault)
+    if reason := recorder.failure or recorder.fault:
+        raise StageError(reason)
     if recorder.draws:
         raise StageError("it draws random numbers, and a file cannot use torch's random stream")
     return recorder, result

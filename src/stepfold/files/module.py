@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from stepfold import backends
+from stepfold.backends.onnx_reading import inner_types, read_linked
 from stepfold.backends.ports import Runner, Shortcut
 from stepfold.base.lru import LRU
 from stepfold.base.options import Runtime
@@ -18,10 +20,10 @@ from stepfold.capture.recorder import Recorder
 from stepfold.errors import StepfoldError, UsageError, summarise
 from stepfold.files.fitting import check_shapes, fit
 from stepfold.files.manifest import Entry
-from stepfold.graph.expr import holds, names
 
 PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 _MAX_SHAPES = 1024
+_NOT_A_MODEL = ("protobuf", "parsing message", "no graph", "have a graph", "opset in the model", "unable to read")
 
 
 def open_runner(path: Path, device: torch.device, backend: str, runtime: Runtime) -> Runner:
@@ -33,22 +35,27 @@ def open_runner(path: Path, device: torch.device, backend: str, runtime: Runtime
         raise UsageError(f"{path.name} cannot run on {name}; choose from auto, {', '.join(able)}")
     module.probe(device, runtime)
     try:
-        return module.open_file(path, device, runtime)
+        return module.open_file(path, device, runtime) if is_plan else _open_onnx(module, path, device, runtime)
     except StepfoldError:
         raise
     except Exception as error:  # The runtimes' exceptions share no base class.
         text = str(error).lower()
-        if "outside the base directory" in text:
-            cause = f"{name} does not follow links to external data; copy the files to one folder, or use onnxruntime"
-        elif any(sign in text for sign in ("external", "no such file", "file_size")):
+        if any(sign in text for sign in ("external", "no such file", "file_size")):
             cause = "its external data is missing or cut short; keep the data files beside it"
-        elif any(
-            sign in text for sign in ("protobuf", "no graph", "have a graph", "opset in the model", "unable to read")
-        ):
+        elif any(sign in text for sign in _NOT_A_MODEL):
             cause = "it is truncated, or is not an ONNX model; fetch or export it again"
         else:
             cause = f"{name} cannot run it; try another backend, or export it again"
         raise UsageError(f"cannot load {path}: {cause} ({summarise(error)})") from error
+
+
+def _open_onnx(backend: Any, path: Path, device: torch.device, runtime: Runtime) -> Runner:
+    try:
+        return backend.open_file(path, device, runtime)
+    except Exception as error:  # Each runtime refuses links by rules of its own, and with words of its own.
+        if isinstance(error, StepfoldError) or (linked := read_linked(path)) is None:
+            raise
+    return backend.open_file(path, device, runtime, linked)
 
 
 def _describe(given: Mapping[str, Any]) -> Any:
@@ -76,30 +83,39 @@ class FileModule(nn.Module):
     ) -> None:
         super().__init__()
         self.path, self.device, self.entry, self.renamed, self.ignored = path, device, entry, renamed, ignored
+        # Some exporters call every file `model.onnx`.
+        self.title = f"{path.parent.name}/{path.name}" if path.stem == "model" else path.name
         self.inputs, self.outputs, self.provider = runner.inputs, runner.outputs, runner.provider
         self._runner, self._ports = runner, {port.name: port for port in runner.inputs}
-        self._defaults = {renamed.get(name, name): value for name, value in defaults.items()}
+        named = {renamed.get(name, name): value for name, value in defaults.items()}
+        self.defaults = {name: value for name, value in named.items() if name in self._ports}
         self._ready = LRU[Any, bool](_MAX_SHAPES)  # calls that the runner can take just as they are
         self._recent: deque[Any] = deque([None] * 3, maxlen=3)
         self._repeat: tuple[tuple[str, ...], Shortcut] | None = None  # for the latest call to come twice running
-        for name in {*renamed.values(), *self._defaults} - self._ports.keys():
-            raise self.refusal(f"`names` or `defaults` mentions `{name}`, which is not an input")
         self.eval()
 
     def extra_repr(self) -> str:
-        return f"{self.path.name} on {self.provider}"
+        return f"{self.title} on {self.provider}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FileModule":
         return self
 
     def refusal(self, problem: str) -> UsageError:
-        return UsageError(f"{self.path.name}: {problem}. Its inputs are {'; '.join(map(str, self.inputs)) or 'none'}")
+        return UsageError(f"{self.title}: {problem}. Its inputs are {'; '.join(map(str, self.inputs)) or 'none'}")
+
+    def unknown(self, name: str) -> UsageError:
+        return self.refusal(f"it cannot take `{name}`; map it with names=, or list it in ignore=")
+
+    @cached_property
+    def inner_types(self) -> set[torch.dtype]:
+        """The types that it computes in. This reads the whole file, and a plan does not tell."""
+        return set() if self.path.suffix.lower() in PLAN_SUFFIXES else inner_types(self.path)
 
     def stop_recording(self) -> None:
         """A stage that is calling this may be in a dry run, whose tensors have no values until it gives up."""
         for mode in [function_mode_at(i) for i in reversed(range(function_modes()))]:
             if isinstance(mode, Recorder):
-                mode.leave(f"a part of it runs from a file, {self.path.name}")
+                mode.leave(f"a part of it runs from a file, {self.title}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Go round `nn.Module`'s own call where it would do nothing: on cold caches it takes tens of microseconds."""
@@ -160,12 +176,12 @@ class FileModule(nn.Module):
         return outputs
 
     def _fit(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
-        values = {**self._defaults, **{name: value for name, value in given.items() if value is not None}}
+        values = {**self.defaults, **{name: value for name, value in given.items() if value is not None}}
         known = {*self._ports, *self.entry.shapes, *self.entry.numbers} if self.entry else self._ports.keys()
         for name in values.keys() - known:
-            raise self.refusal(f"it cannot take `{name}`; map it with names=, or list it in ignore=")
+            raise self.unknown(name)
         if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values.values()):
-            raise UsageError(f"{self.path.name} has no gradients; call it under torch.no_grad(), or detach its inputs")
+            raise UsageError(f"{self.title} has no gradients; call it under torch.no_grad(), or detach its inputs")
         batch = next((len(values[name]) for name in self._ports if getattr(values.get(name), "ndim", 0) > 1), 1)
         feeds: dict[str, Tensor] = {}
         for name, port in self._ports.items():
@@ -179,33 +195,9 @@ class FileModule(nn.Module):
             elif not port.optional:
                 raise self.refusal(f"`{name}` is missing; pass it, or give it a value in defaults=")
         check_shapes([port for port in self.inputs if port.max_batch is None], feeds)
-        if self.entry:
-            self._check_guards(self.entry, values | feeds)
+        if self.entry and (shown := self.entry.misfit(values | feeds)):
+            raise UsageError(f"{self.title} does not hold for {shown}; export it again from a call like this one")
         return feeds
-
-    def _check_guards(self, entry: Entry, values: Mapping[str, Any]) -> None:
-        """An ONNX file does not say that a size must be even, or below some limit. The manifest does."""
-        sizes: dict[str, Any] = {
-            symbol: float(values[name]) for name, symbol in entry.numbers.items() if name in values
-        }
-        for name in entry.shapes.keys() & values.keys():
-            pairs = zip(entry.shapes[name], values[name].shape, strict=False)
-            sizes |= {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
-        for guard in entry.guards:
-            if names(guard) <= sizes.keys() and not holds((guard,), sizes):
-                uses = [
-                    name
-                    for name, symbols in {**entry.shapes, **entry.numbers}.items()
-                    if any(s in symbols for s in names(guard))
-                ]
-                shown = ", ".join(
-                    f"`{n}` = {tuple(values[n].shape) if n in entry.shapes else float(values[n])}"
-                    for n in uses
-                    if n in values
-                )
-                raise UsageError(
-                    f"{self.path.name} does not hold for {shown}; export it again from a call like this one"
-                )
 
     def _batch(self, feeds: Mapping[str, Tensor]) -> tuple[int, int]:
         """Return the batch, and the largest that a plan's profile allows."""

@@ -1,6 +1,6 @@
 """Trace a copy of a stage with torch.export, to get one graph for a range of sizes and numbers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,16 @@ from torch import Tensor
 from torch.fx import Graph
 
 from stepfold.backends.tracing import export_function
+from stepfold.base.accuracy import limit_for
 from stepfold.base.calls import Call, Result, constants, rebuild_arguments
+from stepfold.base.torch_private import without_autocast
 from stepfold.errors import StageError, summarise
 from stepfold.files.convert import Shapes, convert
 from stepfold.files.exportable import Example
 from stepfold.files.numbers import Number, Numbers
+from stepfold.graph import is_tensor, placeholders, spec, to_function
 from stepfold.graph.expr import Expr
+from stepfold.runtime.run import number_tensor
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,28 @@ class Trace:
     size_guards: tuple[Expr, ...]
     number_guards: tuple[Expr, ...]
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Tell whether the tensors have the sizes that are not free."""
-        pairs = zip(self.shapes, tensors, strict=True)
-        return all(isinstance(a, str) or a == b for shape, x in pairs for a, b in zip(shape, x.shape, strict=True))
+    @property
+    def limit(self) -> float:
+        return limit_for({spec(node).dtype for node in self.graph.nodes if is_tensor(node)})
+
+    def run(self, call: Call, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Run the graph in torch, on a call of the structure that was traced."""
+        values = call_values(call) | {f"weight_{i}": tensor for i, tensor in enumerate(weights)}
+        for name, size in free_sizes(self.shapes, call.tensors).items():
+            values[name] = torch.empty(size, dtype=torch.int32, device="cpu")
+        with without_autocast():  # The graph has its casts written out.
+            return to_function(self.graph)(*[values[str(node.target)] for node in placeholders(self.graph)])
+
+
+def call_values(call: Call) -> dict[str, Tensor]:
+    """Return a call's tensors and numbers, under their names in a graph."""
+    numbers = {f"number_{i}": number_tensor(value) for i, value in enumerate(call.numbers)}
+    return {f"input_{i}": tensor for i, tensor in enumerate(call.tensors)} | numbers
+
+
+def free_sizes(shapes: Iterable[Sequence[int | str]], tensors: Iterable[Tensor]) -> dict[str, int]:
+    pairs = (pair for shape, x in zip(shapes, tensors, strict=True) for pair in zip(shape, x.shape, strict=True))
+    return {name: size for name, size in pairs if isinstance(name, str)}
 
 
 def trace(example: Example, call: Call, free: Collection[tuple[int, int]]) -> Trace:
@@ -82,8 +104,7 @@ def _trace(example: Example, call: Call, free: Collection[tuple[int, int]], foll
         for tensor in weights.values():
             tensor.set_()  # type: ignore[call-overload]
     shapes = shapes[: len(inputs)]
-    pairs = (pair for shape, x in zip(shapes, call.tensors, strict=True) for pair in zip(shape, x.shape, strict=True))
-    return Trace(graph, shapes, {a: b for a, b in pairs if isinstance(a, str)}, size_guards, tuple(guards))
+    return Trace(graph, shapes, free_sizes(shapes, call.tensors), size_guards, tuple(guards))
 
 
 def _example(tensor: Tensor) -> Tensor:

@@ -99,10 +99,11 @@ class Loop(Stage):
 
     def repeat_as_written(self) -> None:
         """Give the submodules the calls that they would have had, without moving the random stream."""
-        if self.router and self.router.example:
-            call = self.router.example[0]
-            with torch.random.fork_rng([t.device for t in call.tensors[:1] if not t.is_cpu]), torch.no_grad():
-                self.original(*call.args, **call.kwargs)
+        for way in self.router.ways if self.router else ():
+            for call in map(way.call, list(way.numbers.values())):
+                gpus = [t.device for t in call.tensors[:1] if not t.is_cpu]
+                with torch.random.fork_rng(gpus), torch.no_grad(), way.casting():
+                    self.original(*call.args, **call.kwargs)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [*args, *kwargs.values()]

@@ -24,8 +24,6 @@ class Roles:
 
     def __init__(self, call: Call, options: Options, fixed: Mapping[str, Role] | None = None) -> None:
         self.current, self._store = fixed, options.store
-        self.varying: set[tuple[int, int]] = set()  # the (tensor, dimension) pairs that have had another size
-        self._shapes = [tensor.shape for tensor in call.tensors]
         # A timestep is one number, or one for each item of the batch.
         self._scalar = [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
         self._remote = list(map(readback.is_remote, call.tensors))
@@ -42,12 +40,6 @@ class Roles:
             self._count += 1
             # Reading a GPU's tensors makes the host wait, so their roles are settled by the first calls.
             self._open = self._revisions < _MAX_REVISIONS and not (self._count > WINDOW and any(self._remote))
-
-    def note_shapes(self, call: Call) -> None:
-        for i, (shape, tensor) in enumerate(zip(self._shapes, call.tensors, strict=True)):
-            differing = {d for d, size in enumerate(shape) if size != tensor.shape[d]}
-            picture = {len(shape) - 2, len(shape) - 1} if len(shape) >= 4 else set()
-            self.varying |= {(i, d) for d in differing | (picture if differing & picture else set())}
 
     def decide(self, outline: str, waits: bool) -> bool:
         """Choose roles for a first plan. Where a second would mean a second build, `waits` for a loop to show them."""

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from stepfold.base import libraries, torch_private
-from stepfold.base.calls import Call, Result, copy_call, is_plain
+from stepfold.base.calls import Call, Result, is_plain
 from stepfold.base.lru import LRU
 from stepfold.base.machine import fork_safe_lock
 from stepfold.base.options import Options
@@ -31,6 +31,7 @@ from stepfold.runtime.check import Checker, is_slower
 from stepfold.runtime.refusals import Refusal, Refusals
 from stepfold.runtime.roles import Roles
 from stepfold.runtime.run import Route, Run
+from stepfold.runtime.ways import Ways
 
 # A stage with fewer tensors is looked over in less time than an early start takes to arrange.
 MIN_WEIGHTS_TO_OVERLAP = 200
@@ -61,7 +62,7 @@ class Router:
         self.routes, self.lock = self.checker.routes, fork_safe_lock()
         self.audit = False  # compare every call with the original
         self.preparations = 0  # calls that went to watching, to new guards, or to a plan's first check
-        self.example: tuple[Call, Roles] | None = None  # the latest call that was recorded, for `export`
+        self.ways = Ways()
         self._roles = LRU[Hashable, Roles](16)
         self._misses = LRU[Hashable, int](256)
         self._slow = 0  # dry runs in a row that took longer than the original would
@@ -80,7 +81,7 @@ class Router:
         layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, *t.__dict__) for t in call.tensors]
         kind = call.skeleton, *layouts, switches(), *devices
         key = kind, repr(call.numbers), *map(id, call.objects)
-        (roles := self.roles_for(call)).add(call)
+        (roles := self._roles_for(call)).add(call)
         for guards, answer in self._answers.find(call, key):
             if (route := self.routes.get(answer.route)) is None:
                 continue
@@ -116,11 +117,14 @@ class Router:
             self.preparations += new and self._answers.futile == 1
             if guards and new and all(guards.reach(recorder.values.held)):  # Let replaced layers go.
                 self.routes.drop(route for route in self.routes.values() if not all(guards.reach(route.parameters)))
-            if repeats and (recording is None or len(recording.steps) > self.max_unrolled):
+            is_loop = repeats and (recording is None or len(recording.steps) > self.max_unrolled)
+            if way := self.ways.add(attempt.call):
+                way.is_loop = is_loop
+            if is_loop:
                 lasts = (lambda _: guards.hold()) if guards else None
                 return self._refusals.add(attempt.kind, Refusal(delegate=True, is_loop=True), 256, lasts)
             if recording is None:
-                self.example, graded = (copy_call(attempt.call), attempt.roles), recorder.fault != GRADIENTS
+                graded = recorder.fault != GRADIENTS
                 refusal = Refusal(recorder.fault, fault=graded, delegate=graded)
                 return self._refusals.add(attempt.kind, refusal, 4, self._cause(attempt, recorder, guards))
             verdict = self._follow(attempt, recorder, recording) or self._check(attempt, recorder, recording)
@@ -133,7 +137,12 @@ class Router:
                 self._refusals.add(attempt.kind, verdict, 8 if verdict.fault else 16, cause)
             return verdict
 
-    def roles_for(self, call: Call) -> Roles:
+    def note_refused(self, call: Call, refusal: Refusal) -> None:
+        """Take a call that the original code has answered, unrecorded."""
+        if (way := self.ways.add(call)) and refusal.is_loop:
+            way.is_loop = way.reached_submodules = True
+
+    def _roles_for(self, call: Call) -> Roles:
         key = tuple([(tensor.ndim, tensor.dtype, tensor.device) for tensor in call.tensors])
         return self._roles.get(key) or self._roles.put(key, self._new_roles(call))
 
@@ -184,8 +193,7 @@ class Router:
         recorder.catch_up()
         misses, known = self._misses.get(attempt.kind) or 0, getattr(self.routes.get(recording.key), "plan", None)
         self._misses.put(attempt.kind, misses + (not self.audit))
-        self.example, self._tally.eager_ms = (copy_call(attempt.call), attempt.roles), recorder.seconds * 1e3
-        attempt.roles.note_shapes(attempt.call)
+        self._tally.eager_ms = recorder.seconds * 1e3
         verdict = self.checker.check(recorder, recording, attempt.roles, misses)
         self.preparations += verdict == Refusal() or (isinstance(verdict, Run) and verdict.route.plan is not known)
         return verdict

@@ -180,7 +180,9 @@ class Stage(Wrapper):
         # A shortcut may not want the exact step to run.
         verdict = Refusal("a CUDA graph is being captured") if is_capturing() else router.route(call, not self.shortcut)
         if isinstance(verdict, Refusal):
-            return self._run_original(verdict, args, kwargs)
+            value = self._run_original(verdict, args, kwargs)
+            router.note_refused(call, verdict)
+            return value
         if isinstance(verdict, Attempt):
             return self._record(router, verdict)
         run, answer = verdict

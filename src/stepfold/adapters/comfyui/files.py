@@ -18,7 +18,7 @@ from stepfold.adapters.comfyui.fingerprint import Patches, WeightsDigest
 from stepfold.adapters.comfyui.network import OPTIONS, Network, Request, forget_logs
 from stepfold.adapters.comfyui.operations import traceable_operations
 from stepfold.adapters.comfyui.overriding import overriding
-from stepfold.base.calls import CONSTANTS, Call, copy_call
+from stepfold.base.calls import CONSTANTS, Call
 from stepfold.base.lru import LRU
 from stepfold.base.options import Options
 from stepfold.errors import StageError, StepfoldError, UsageError, summarise
@@ -27,6 +27,7 @@ from stepfold.reports import StageReport
 from stepfold.runtime import install
 from stepfold.runtime.router import Router
 from stepfold.runtime.stage import Stage
+from stepfold.runtime.ways import Ways
 
 DENOISER, TEXT_ADAPTER, DECODER = "diffusion_model", "text_adapter", "vae_decode"
 NOTE = "comfyui.json"
@@ -40,7 +41,8 @@ class Export:
 
     def __init__(self, request: Request, attached: Collection[Any]) -> None:
         self._request, self._attached = _for_files(request), attached
-        self._call = copy_call(Call(self._request.args, self._request.kwargs))
+        self._ways = Ways()
+        self._ways.add(Call(self._request.args, self._request.kwargs))
         self._patches = _patches(self._request, attached)
         self._read: list[str] = []
 
@@ -55,7 +57,7 @@ class Export:
         install.mount(network, Stage, "forward", name, options)
         stage = install.stages_of(network)["forward"]
         stage.router = Router(network, options, stage.tally)
-        stage.router.example = self._call, stage.router.roles_for(self._call)
+        stage.router.ways = self._ways
         unknown = {key: _Unknown(key, self._read) for key in request.aside}
         stack.enter_context(overriding(network.aside, "options", unknown | code))
         stack.enter_context(traceable_operations(request.module))
@@ -82,12 +84,13 @@ def write_files(exports: Mapping[str, Export], folder: Path, format: str, option
 def open_files(path: Path) -> dict[str, "File"]:
     """Return the chosen file and those exported with it, by site. One from another tool is taken for a denoiser."""
     entries, note = manifest.read(path.parent), path.parent / NOTE
-    if not any(entry.file == path.name for entry in entries.values()):
+    if not any(entry.file == path.name for listed in entries.values() for entry in listed):
         return {DENOISER: File(DENOISER, path, None)}
     try:
         contents = json.loads(note.read_bytes())
         return {
-            name: File(name, path.parent / item.file, _Contents(**contents[name])) for name, item in entries.items()
+            name: File(name, path.parent / first.file, _Contents(**contents[name]))
+            for name, (first, *_) in entries.items()
         }
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(

@@ -1,7 +1,8 @@
 """The `onnxruntime` backend."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.onnx_file import INLINE_BYTES, make_initializers
+from stepfold.backends.onnx_reading import Linked
 from stepfold.backends.ort.attention import fuse_attention
 from stepfold.backends.ort.bindings import library
 from stepfold.backends.ort.providers import CPU, candidates
@@ -40,12 +42,26 @@ def load(job: Job, artifact: bytes) -> Engine:
     return _Engine(job, artifact)
 
 
-def open_file(path: Path, device: torch.device, runtime: Runtime) -> OrtRunner:
+def open_file(path: Path, device: torch.device, runtime: Runtime, linked: Linked | None = None) -> OrtRunner:
     # A model's weights may be in any of the files beside it.
     identity = sorted(
         (item.name, item.stat().st_size, item.stat().st_mtime_ns) for item in path.parent.iterdir() if item.is_file()
     )
-    return ArrayRunner(path, session_options(), device, runtime, (path, identity))
+    options = session_options()
+    _alive = _lend(linked.model, linked.constants, options) if linked else None
+    return ArrayRunner(linked.model.SerializeToString() if linked else path, options, device, runtime, (path, identity))
+
+
+def _lend(model: onnx.ModelProto, constants: Mapping[str, Tensor], options: Any) -> object:
+    """Turn inputs into weights that a session copies from memory. Return what must stay alive until it has."""
+    from_array = library().OrtValue.ortvalue_from_numpy_with_onnx_type
+    external, values = list(make_initializers(model, constants, INLINE_BYTES)), []
+    for entry, tensor in external:
+        entry.external_data.add(key="location", value="memory")
+        array = np.frombuffer(memory(tensor), f"u{tensor.itemsize}").reshape(tensor.shape)
+        values.append(from_array(array, entry.data_type))
+    options.add_external_initializers([entry.name for entry, _ in external], values)
+    return external, values
 
 
 def _on_cpu(device: torch.device, runtime: Runtime) -> bool:
@@ -55,14 +71,7 @@ def _on_cpu(device: torch.device, runtime: Runtime) -> bool:
 class _Engine:
     def __init__(self, job: Job, artifact: bytes) -> None:
         model, options = onnx.load_from_string(artifact), session_options()
-        from_array = library().OrtValue.ortvalue_from_numpy_with_onnx_type
-        external = list(make_initializers(model, job.constants if job.copy else {}, INLINE_BYTES))
-        values = []
-        for entry, tensor in external:
-            entry.external_data.add(key="location", value="memory")
-            array = np.frombuffer(memory(tensor), f"u{tensor.itemsize}").reshape(tensor.shape)
-            values.append(from_array(array, entry.data_type))
-        options.add_external_initializers([entry.name for entry, _ in external], values)
+        _alive = _lend(model, job.constants if job.copy else {}, options)
 
         specs = [spec(node) for node in job.graph.nodes if is_tensor(node)]
         # Without this, the provider computes in fp32 whatever the graph's types.
