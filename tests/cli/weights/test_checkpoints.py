@@ -198,10 +198,13 @@ def test_a_config_beside_the_file_and_a_scheduler_that_cannot_follow(folder, pip
     assert not scheduler.config.clip_sample and "since PNDMScheduler cannot" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["flux"])
-def test_a_trainers_default_header_leaves_a_flow_model_alone(folder, pipe):
+@pytest.mark.parametrize("family", ["flux", "pixart"])
+def test_a_transformer_in_diffusers_names_with_a_trainers_default_header(folder, pipe):
+    tune(pipe.transformer)
     save_file(pipe.transformer.state_dict(), FILE, {"modelspec.prediction_type": "epsilon"})
-    assert type(load(FILE, "--base", folder).scheduler) is type(pipe.scheduler)
+    assert_equal(loaded := load(FILE, "--base", folder), pipe)
+    assert type(loaded.scheduler) is type(pipe.scheduler)
+    assert load(FILE, "--base", folder, "--dtype", "bfloat16").transformer.dtype == torch.bfloat16
 
 
 def test_a_controlnet_file_and_folder_are_accounted_for(folder, monkeypatch):
@@ -238,3 +241,24 @@ def test_each_part_is_read_in_the_variant_that_it_has(folder, pipe, variant):
     pipe.unet.save_pretrained("model/unet", variant=variant, max_shard_size="50KB")
     pipe.text_encoder.save_pretrained("model/text_encoder", variant=variant)
     assert_equal(load("model"), pipe)
+
+
+def test_a_folders_scales_cannot_be_skipped(folder):
+    (path,) = Path(shutil.copytree(folder, "model"), "unet").glob("*.safetensors")
+    weights = {key: value.clone() for key, value in load_file(path).items()}
+    save_file(weights | {"conv_in.weight_scale": torch.ones(())}, path)
+    assert "scales of quantised weights" in refusal("model", "--skip-unused")
+
+
+@pytest.mark.parametrize(
+    ("config", "prediction"),
+    [
+        ("scaling_config:\n  target: sgm.modules.diffusionmodules.denoiser_scaling.VScaling", "v_prediction"),
+        ("model:\n  params:\n    # parameterization: v\n    timesteps: 1000", "epsilon"),
+        ("- some other notes", "epsilon"),
+    ],
+)
+def test_other_configs_beside_the_file(folder, pipe, config, prediction):
+    save_file(only(original_layout(pipe), UNET), FILE)
+    Path("tuned.yaml").write_text(config)
+    assert load(FILE, "--base", folder).scheduler.config.prediction_type == prediction

@@ -166,6 +166,15 @@ def test_a_patch_under_two_names_counts_once(folder, pipe):
     again = {key.replace("mid_block_attentions_0", "middle_block_1"): value.clone() for key, value in keys.items()}
     save_file(keys | again, FILE)
     assert_same(load(folder, "--lora", FILE), pipe)
+    save_file(keys | {key: 2 * value for key, value in again.items()}, FILE)
+    assert "2 keys that the model cannot use" in refusal(folder, "--lora", FILE)
+
+
+def test_an_id_with_one_file_of_weights(folder, pipe, monkeypatch):
+    save_file(low_rank(flat(VALUE), weight_of(pipe.unet, VALUE)), FILE)
+    monkeypatch.setattr("stepfold.cli.weights.adapter.list_repo_files", {"some/lora": ["README.md", FILE]}.get)
+    monkeypatch.setattr("stepfold.cli.weights.adapter.hf_hub_download", lambda _, name: name)
+    assert_same(load(folder, "--lora", "some/lora"), pipe)
 
 
 @pytest.mark.parametrize(
@@ -196,3 +205,10 @@ def test_files_that_cannot_be_meant(folder, pipe):
     for name in ("first", "last"):
         save_file(copy.deepcopy(keys), f"epochs/{name}.safetensors")
     assert "several files" in refusal(folder, "--lora", "epochs")
+
+
+@pytest.mark.parametrize("family", ["hunyuan_dit"])
+def test_a_layer_that_is_read_and_never_called(folder, pipe, family):
+    layer = "time_extra_emb.pooler.v_proj"
+    save_file(low_rank(f"transformer.{layer}", weight_of(pipe.transformer, layer), PEFT, alpha=20), FILE)
+    assert_same(load(folder, "--lora", FILE), pipe, family)

@@ -12,6 +12,7 @@ import transformers
 from accelerate import init_empty_weights
 from diffusers.loaders import single_file_utils
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from diffusers.models.model_loading_utils import load_model_dict_into_meta
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -76,10 +77,10 @@ class Checkpoint:
         """Return None if the file has nothing of it."""
         config, part = kind.load_config(base, subfolder=name), name or kind.__name__
         with init_empty_weights():
-            wanted = (empty := kind.from_config(config)).state_dict()
+            wanted = (model := kind.from_config(config)).state_dict()
         with _Origins(state) as origins:
             found = {_AUTOENCODER.sub("", _DENOISER.sub("", key)): tensor for key, tensor in state.items()}
-            if not wanted.keys() <= found.keys() and (convert := _converter(type(empty))):
+            if not wanted.keys() <= found.keys() and (convert := _converter(type(model))):
                 # Only this converter needs the prefix, which a file that holds just a UNet may lack.
                 prefix = "model.diffusion_model." if convert is single_file_utils.convert_ldm_unet_checkpoint else ""
                 spelt = {prefix + _FLUX_NORM.sub(r"\1.scale", key): tensor for key, tensor in found.items()}
@@ -94,7 +95,8 @@ class Checkpoint:
         ledger.misshapen(part, {key: pair for key, pair in shapes.items() if pair[0] != pair[1]})
         ledger.missing(part, wanted.keys() - found.keys())
         self._unused -= origins.of(found)
-        return kind.from_single_file(found, config=base, subfolder=name, dtype=self._dtype)
+        load_model_dict_into_meta(model, found, self._dtype, keep_in_fp32_modules=model._keep_in_fp32_modules)
+        return model.eval()
 
     def _text_encoder(self, kind: Any, config: Any, name: str, prefix: str, state: State, ledger: Ledger) -> Any:
         with _Origins(state) as origins:

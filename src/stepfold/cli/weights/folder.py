@@ -13,9 +13,8 @@ from transformers import PreTrainedModel
 from stepfold.cli.weights.ledger import Ledger
 from stepfold.errors import UsageError
 
-_FILE = re.compile(
-    r"(?:diffusion_pytorch_model|pytorch_model|model)(?:\.([\w-]+?))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
-)
+_FILE = re.compile(r"(?:diffusion_pytorch_model|pytorch_model|model)(?:\.([\w-]+))?\.(?:safetensors|bin)")
+_SHARD = re.compile(r"-\d+-of-\d+")
 _MOST_PRECISE_FIRST = ("fp32", "fp16", "bf16")
 
 
@@ -44,7 +43,7 @@ def _checked(load: Callable[..., Any], ledger: Ledger) -> Callable[..., Any]:
 
 
 def _variant(folder: Path, ledger: Ledger) -> str | None:
-    found = {match[1] for path in folder.glob("*") if (match := _FILE.fullmatch(path.name))}
+    found = {match[1] for path in folder.glob("*") if (match := _FILE.fullmatch(_SHARD.sub("", path.name)))}
     if not found or None in found:
         return None
     if precise := next((name for name in _MOST_PRECISE_FIRST if name in found), None):

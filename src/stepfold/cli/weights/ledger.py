@@ -7,6 +7,7 @@ from typing import Any
 
 from stepfold.cli.output import say
 from stepfold.cli.sources import Source
+from stepfold.cli.weights.scales import SCALES
 from stepfold.errors import UsageError
 
 # What published files hold that no program reads when it makes a picture.
@@ -20,7 +21,7 @@ INERT = re.compile(
             r"\b(position_ids|attn_mask|inv_freq|pos_embed|pos_embedder\.\w+|per_channel_statistics\.[\w-]+)$",
             # What else a text encoder was made for, the layer that SD 2 skips, and tokenizers.
             r"\b(logit_scale|text_projection(\.weight)?|spiece_model)$|\b(lm_head|vision_model|visual_projection)\.",
-            r"^cond_stage_model\.model\.transformer\.resblocks\.23\.",
+            r"\bcls\.(predictions|seq_relationship)\.|^cond_stage_model\.model\.transformer\.resblocks\.23\.",
             # The prompt that training puts in place of a dropped one, and a norm that Lumina's family never calls.
             r"\by_embedding$|\bnorm_final\.weight$",
         ]
@@ -38,6 +39,11 @@ class Ledger:
     def unused(self, keys: Iterable[str]) -> None:
         if not (found := [key for key in keys if not INERT.search(key)]):
             return
+        if scales := [key for key in found if key.endswith(SCALES)]:  # Without them the weights mean nothing.
+            remedy = "give its fp16 or bf16 files, or give it as one checkpoint with --base"
+            raise UsageError(
+                f"{self.source} has scales of quantised weights that are not read ({_some(scales)}); {remedy}"
+            )
         problem = f"{self.source} has {_count(found, 'key')} that the model cannot use ({_some(found)})"
         if not self.skip_unused:
             raise UsageError(f"{problem}; {self.remedy}, or give --skip-unused to do without them")

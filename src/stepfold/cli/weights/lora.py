@@ -31,9 +31,7 @@ class Loras:
     def add(self, adapter: Adapter, strength: float) -> None:
         low_rank: dict[str, dict[str, Factors]] = {}
         for patch, places in _place(adapter, self._layers):
-            if not patch.is_low_rank or not all(
-                isinstance(item.layer.module, nn.Linear | nn.Conv2d) for item in places
-            ):
+            if not (patch.is_low_rank and all(layer.takes_peft for layer, _ in places)):
                 _merge(adapter, patch, places, strength, self._device)
                 continue
             for layer, rows in places:
@@ -48,16 +46,16 @@ class Loras:
 
 
 def _place(adapter: Adapter, layers: Layers) -> list[tuple[Patch, list[Place]]]:
-    placed, unused, misshapen, taken = [], [*adapter.unknown], {}, dict[Any, Patch]()
+    placed, unused, misshapen, taken = [], [*adapter.unknown], {}, dict[Layer, Patch]()
     for patch in adapter.patches:
         rows, columns = adapter.shapes[patch.layer]
         places = layers.find(patch, rows)
-        # Some files hold each patch under two names.
-        twin = taken.setdefault((places[0].layer, frozenset(patch.tensors)), patch) if places else patch
-        if not places or not all(torch.equal(value, twin.tensors[role]) for role, value in patch.tensors.items()):
-            unused += patch.keys.values()
-        elif twin is patch:
+        earlier = next((taken[layer] for layer, _ in places if layer in taken), None)
+        if places and not earlier:
             placed.append((patch, places))
+            taken |= {layer: patch for layer, _ in places}
+        elif not (earlier and _are_equal(earlier, patch)):  # Some files hold each patch under two names.
+            unused += patch.keys.values()
         for layer, part in places:
             expected = layer.shape[0], math.prod(layer.shape[1:])
             found = len(part) if isinstance(part, Tensor) else rows, columns or expected[1]
@@ -69,6 +67,11 @@ def _place(adapter: Adapter, layers: Layers) -> list[tuple[Patch, list[Place]]]:
         raise UsageError(f"{adapter.ledger.source} fits no layer of the model{example}; {adapter.ledger.remedy}")
     adapter.ledger.unused(unused)
     return placed
+
+
+def _are_equal(one: Patch, other: Patch) -> bool:
+    same_roles = one.tensors.keys() == other.tensors.keys()
+    return same_roles and all(torch.equal(tensor, other.tensors[role]) for role, tensor in one.tensors.items())
 
 
 def _widen(matrix: Tensor, layer: Layer) -> Tensor:
@@ -104,7 +107,8 @@ def _merge(adapter: Adapter, patch: Patch, places: list[Place], strength: float,
         for layer, rows in places:
             layer.module.weight.copy_(weight[rows].reshape(layer.shape))
     if (bias := patch.bias()) is not None:
-        for (_, _, module), rows in places:
+        for layer, rows in places:
+            module = layer.module
             before = 0 if getattr(module, "bias", None) is None else module.bias
             module.bias = nn.Parameter((before + strength * bias[rows]).to(module.weight), requires_grad=False)
 

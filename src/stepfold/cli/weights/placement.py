@@ -29,6 +29,9 @@ class Layer(NamedTuple):
     part: str
     name: str
     module: Any
+    takes_peft: (
+        bool  # A LoRA may be added to what it returns. torch's attention reads the weights instead of calling it.
+    )
 
     @property
     def shape(self) -> torch.Size:
@@ -57,10 +60,8 @@ class Layers:
                 prefixes[name] += _ENCODERS["text_encoder_3"].split("|")
             for path, module in part.named_modules():
                 if isinstance(getattr(module, "weight", None), Tensor):
-                    flat = _flatten(path)
-                    self._named |= {
-                        f"{start}_{flat}".lstrip("_"): Layer(name, path, module) for start in prefixes[name]
-                    }
+                    layer, flat = Layer(name, path, module, _takes_peft(part, path)), _flatten(path)
+                    self._named |= {f"{start}_{flat}".lstrip("_"): layer for start in prefixes[name]}
 
     def find(self, patch: Patch, rows: int) -> list[Place]:
         """Return places that take every row of the patch, or none."""
@@ -92,6 +93,12 @@ class Layers:
             with contextlib.suppress(Exception):  # That is how converters answer a name that they do not know.
                 result = self._pipe.lora_state_dict(probe, **unet)
                 yield result[0] if isinstance(result, tuple) else result
+
+
+def _takes_peft(part: nn.Module, path: str) -> bool:
+    code = getattr(part.get_submodule(path.rpartition(".")[0]).forward, "__code__", None)
+    is_read = "multi_head_attention_forward" in getattr(code, "co_names", ())
+    return isinstance(part.get_submodule(path), nn.Linear | nn.Conv2d) and not is_read
 
 
 def _flatten(name: str) -> str:

@@ -1,6 +1,7 @@
 """What a checkpoint says about how it is to be sampled."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from stepfold.cli.sources import Source
 from stepfold.errors import UsageError
 
 _HEADERS = ("modelspec.prediction_type", "modelspec.predict_key")
+_CONFIG = re.compile(r" parameterization: (\w+)|\.denoiser_scaling\.(V|Eps)Scaling\b")  # as SD 2 and SDXL have it
 _PREDICTIONS = {"v": "v_prediction", "eps": "epsilon", "x0": "sample"}
 _ZERO_SNR = "rescale_betas_zero_snr"
 
@@ -21,7 +23,8 @@ def take_statement(state: dict[str, Tensor], header: Mapping[str, str], source: 
     """Remove the marker keys, and return the scheduler's settings that the file asks for."""
     stated = [header[key] for key in _HEADERS if key in header]
     if source.path and (config := source.path.with_suffix(".yaml")).is_file():
-        stated.insert(0, yaml.safe_load(config.read_bytes())["model"]["params"].get("parameterization", "eps"))
+        found = _CONFIG.search(yaml.safe_dump(yaml.safe_load(config.read_bytes())))
+        stated[:0] = [found[1] or found[2]] if found else []
     settings: dict[str, Any] = {}
     for bound in ("sigma_min", "sigma_max"):
         if (value := state.pop(f"edm_vpred.{bound}", None)) is not None:

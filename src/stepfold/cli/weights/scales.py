@@ -9,7 +9,7 @@ from torch import Tensor
 from stepfold.cli.sources import Source
 from stepfold.errors import UsageError
 
-_SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")  # Each is a factor, whatever its name says.
+SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")  # Each is a factor, whatever its name says.
 # These say how to round activations, or only that there are scales. Wide weights need neither.
 _NOTES = ("scale_input", "input_scale", "scaled_fp8", "comfy_quant")
 _BLOCK = 128
@@ -29,7 +29,7 @@ def apply_scales(state: dict[str, Tensor], header: Mapping[str, str], source: So
         layer, _, ending = key.rpartition(".")
         if ending in _NOTES:
             del state[key]
-        elif ending in _SCALES and (name := f"{layer}.weight") in state:
+        elif ending in SCALES and (name := f"{layer}.weight") in state:
             if (scale := _spread(state.pop(key), state[name].shape)) is None:
                 raise UsageError(f"{source} has a scale that does not fit its weight ({key!r}); {_REMEDY}")
             state[name] = (state[name].float() * scale).to(dtype)
