@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import stepfold
 
-pytestmark = pytest.mark.filterwarnings("ignore::stepfold.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::stepfold.FallbackWarning", "error:.*is (not )?written")
 
 
 def called(module, *rest):

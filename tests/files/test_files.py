@@ -45,6 +45,7 @@ def foreign(tmp_path, module, inputs, **options):
     return path
 
 
+@pytest.mark.filterwarnings("error:.*is (not )?written")
 @pytest.mark.parametrize("family", ["sd15_controlnet", "anima"])
 def test_an_exported_folder_moves_and_loads_back(family, tmp_path):
     (pipe, call), (fresh, _) = PIPELINES[family](), PIPELINES[family]()

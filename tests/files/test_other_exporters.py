@@ -51,7 +51,8 @@ def encoder(folder, vae, output, pick, free=(0, 2, 3)):
 def test_a_folder_with_both_halves_of_a_vae_loads_into_a_pipeline(tmp_path, free):
     pipe, call = PIPELINES["sd15_img2img"]()
     expected = call(pipe, 0)
-    decoder(tmp_path, pipe.vae, free)
+    with refused('not of `forward`; pass method="decode"'):
+        stepfold.load(decoder(tmp_path, pipe.vae, free), like=pipe.vae, method="forward")
     encoder(tmp_path, pipe.vae, "latent_parameters", lambda found: found.parameters, free)
     assert stepfold.load(tmp_path, like=pipe) is pipe
     assert {name: stage.engine_calls for name, stage in stages(pipe).items()} == {"vae.decode": 0, "vae.encode": 0}

@@ -13,7 +13,7 @@ import stepfold
 from stepfold.runtime import ways
 from stepfold.runtime.router import Router
 
-pytestmark = pytest.mark.filterwarnings("ignore::stepfold.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::stepfold.FallbackWarning", "error:.*is (not )?written")
 X, MASK = torch.linspace(-2, 2, 24).view(3, 8), torch.linspace(0, 1, 24).view(3, 8)
 
 
@@ -157,6 +157,16 @@ def test_a_call_that_the_module_no_longer_takes_is_left_out_with_a_warning(tmp_p
     model.double()(X.double())
     with pytest.warns(UserWarning, match="not written for an earlier call"):
         assert len(stepfold.export(model, tmp_path)) == 1
+
+
+def test_an_attribute_that_chose_another_path_earns_a_warning(tmp_path):
+    model = Function(lambda self, x: getattr(self.layer(x), self.act)(), act="relu")
+    stepfold.accelerate(model, progress=False)(X)
+    model.act = "tanh"
+    expected = model(X)
+    with pytest.warns(UserWarning, match="written only as it is now"):
+        (path,) = stepfold.export(model, tmp_path)
+    assert error(stepfold.load(path)(X), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def _bind(file: FileModule, call: Arguments, compared: bool) -> Binding:
             raise file.refusal(f"it cannot take `{path}`, a {title}; list it in ignore= if that changes nothing")
         elif not _holds_constant(file, path, value, compared):
             raise file.refusal(f"it cannot take `{path}`={value!r}; list it in ignore= if that changes nothing")
-    given = call.omitted(known) | given
+    given |= call.defaults(known - given.keys())
     if entry:
         _require_way(file, entry, call, given)
     else:

@@ -74,6 +74,7 @@ def cover(stage: Stage, module_path: str, seen: Sequence[Seen], dynamic: bool) -
     # Export fixes any size that is 1 in its example, so other calls make better examples.
     pending = sorted(seen, key=lambda item: sum(shape.count(1) for shape in _shapes(item).values()))
     rejected: list[tuple[Seen, RejectedError]] = []
+    changed = False
     while pending:
         first, *pending = pending
         try:
@@ -90,6 +91,7 @@ def cover(stage: Stage, module_path: str, seen: Sequence[Seen], dynamic: bool) -
         for slots, item in {tuple(item.arguments.slots.values()): item for item in covered}.items():
             if len(set(slots)) < len(slots):
                 _refuse_identity_tests(traced, item)
+        changed |= any(_did_otherwise(item, traced) for item in covered)
         pending = [item for item in pending if not traced.entry.is_for(item.arguments)]
         if len(found) + _least_needed(traced.entry, pending) > MAX_TRACES:
             raise StageError(f"its calls would need more than {MAX_TRACES} files, each with its weights; {_FEWER}")
@@ -102,6 +104,12 @@ def cover(stage: Stage, module_path: str, seen: Sequence[Seen], dynamic: bool) -
     for item, failure in rejected[:1]:
         given = ", ".join([*item.arguments.values, *item.arguments.fixed])
         warnings.warn(f"{stage.tally.name} is not written for an earlier call with {given}: {failure}", stacklevel=2)
+    if changed:
+        warnings.warn(
+            f"{stage.tally.name} has changed since an earlier call, and is written only as it is now; if an attribute "
+            "chooses what it does, make that an argument, or export each setting to a folder of its own",
+            stacklevel=2,
+        )
     return sorted(found, key=lambda traced: not traced.entry.is_for(seen[0].arguments))
 
 
@@ -140,6 +148,11 @@ def _trace_call(
         with contextlib.suppress(StepfoldError):
             traced = traced_on(copy_call(call, doubled))
     return traced if traced and traced.entry.is_for(arguments) else traced_on(call)
+
+
+def _did_otherwise(seen: Seen, traced: Traced) -> bool:
+    done = [counts for numbers, counts in list(seen.way.recorded.values()) if numbers == repr(seen.numbers)]
+    return any(counts != traced.example.arithmetic for counts in done)
 
 
 def _refuse_identity_tests(traced: Traced, seen: Seen) -> None:

@@ -103,7 +103,8 @@ def _exporting(stage: Stage) -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # Exporters raise what they like.
-        raise StageError(f"{stage.tally.name} cannot be exported: {summarise(error)}") from error
+        remedy = "" if "; " in summarise(error) else "; change that, or restore its module to export the rest"
+        raise StageError(f"{stage.tally.name} cannot be exported: {summarise(error)}{remedy}") from error
 
 
 def _write_stage(stage: Stage, traces: Sequence[Traced], paths: Iterator[Path]) -> list[manifest.Entry]:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,10 @@ from stepfold.base.calls import Call, Result, clone_call
 from stepfold.base.machine import is_exhausted
 from stepfold.base.tensors import aliases
 from stepfold.capture.recorder import Recorder
+from stepfold.capture.recording import Recording
 from stepfold.errors import StageError, StepfoldError, summarise
 from stepfold.files.state import Copier, State
+from stepfold.runtime.ways import arithmetic
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Example:
     copier: Copier  # of the stage
     weights: list[Tensor]  # all that it may read, apart from its arguments
     result: Result
+    arithmetic: Counter[str]
 
     def run(self, call: Call) -> Result:
         """Make another call of a copy of the stage, which must only compute as well."""
@@ -44,6 +48,7 @@ class _Stop(BaseException):
 class _Strict(Recorder):
     work: tuple[object, ...] = ()  # stands for the operations, and the numbers and held tensors that they read
     failure: str | None = None  # of an operation
+    recording: Recording | None = None
 
     def give_up(self, reason: str) -> None:
         """Stop before the operation is carried out, since it could be an edit to one of the user's tensors."""
@@ -74,7 +79,8 @@ def run_example(original: Callable[..., Any], call: Call) -> Example:
             raise StageError("it changes its own state, or a global, at every call")
     copier = Copier(method)
     weights = {id(tensor): tensor for tensor in (*copier.tensors, *first.values.held, *second.values.held)}
-    return Example(copier, list(weights.values()), result)
+    assert second.recording
+    return Example(copier, list(weights.values()), result, arithmetic(second.recording))
 
 
 def _differs(method: Callable[..., Any], call: Call, earlier: _Strict) -> bool:
@@ -96,6 +102,7 @@ def _record(method: Callable[..., Any], call: Call) -> tuple[_Strict, Result]:
         del value
         gc.collect()  # A tensor in a cycle of garbage would count as kept.
         if recording := recorder.finish(result.tensors):
+            recorder.recording = recording
             recorder.work = recording.key, repr(recorder.values.scalars), *map(id, recorder.values.held)
     if reason := recorder.failure or recorder.fault:
         raise StageError(reason)

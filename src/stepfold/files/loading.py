@@ -72,7 +72,7 @@ class Loader:
             title = type(like).__name__
             raise UsageError(f"{title} has no method `{named}`; give the module that {path.name} replaces")
         files = self._open(path, entries, like)
-        method = named or find_method(like, files[0])
+        method = find_method(like, files[0], named)
         return stand_in(like, method, files, self.compare, not named, self.options), method
 
     def _open(self, path: Path, entries: Sequence[Entry], like: nn.Module | None) -> list[FileModule]:

@@ -38,11 +38,11 @@ class Entry:
         return (
             (self.types, self.autocast) == (call.types, call.autocast)
             and self.fixed == {name: repr(value) for name, value in call.fixed.items()}
-            and {*self.shapes, *self.numbers} == {*given, *call.omitted(self.numbers)}
+            and {*self.shapes, *self.numbers} == {*given, *call.defaults(self.numbers)}
         )
 
     def is_for(self, call: Arguments) -> bool:
-        return self.has_form(call) and not self.misfit(call.values | call.omitted(self.numbers))
+        return self.has_form(call) and not self.misfit(call.defaults(self.numbers) | call.values)
 
     def misfit(self, values: Mapping[str, Any]) -> str | None:
         """Show the tensors or numbers that the file does not hold for. ONNX cannot say that a size must be even."""

@@ -20,12 +20,14 @@ from stepfold.runtime.stage import Stage, standing_aside
 _PROBE_SIZE, _MAX_WIDTHS = 32, 8
 
 
-def find_method(like: nn.Module, file: FileModule) -> str:
+def find_method(like: nn.Module, file: FileModule, named: str | None) -> str:
     """An autoencoder has three. The file's is the one that takes and gives tensors of the same shapes."""
     methods = _main_methods(like)
-    found = _fitting(like, methods, file) if len(methods) > 1 else []
-    if len(found) == 1:
-        return found[0]
+    found = _fitting(like, methods, file) if len(methods) > 1 and named in (None, *methods) and not file.entry else []
+    if named and found and named not in found:
+        raise UsageError(f'{file.title} has the shapes of `{found[0]}`, not of `{named}`; pass method="{found[0]}"')
+    if named or len(found) == 1:
+        return named or found[0]
     if "forward" in (found or methods):  # A `Sentry` speaks up if that is wrong.
         return "forward"
     choices = " or ".join(f'method="{name}"' for name in found or methods or _other_methods(like)) or "method="
@@ -128,7 +130,7 @@ def _result_shapes(like: nn.Module, method: str, shape: Sequence[int]) -> list[t
     dtype = next((weight.dtype for weight in like.parameters() if weight.is_floating_point()), None)
     empty = copier.copy({id(tensor): torch.empty_like(tensor, device="meta") for tensor in copier.tensors})
     try:
-        with standing_aside(), torch.no_grad():
+        with standing_aside(), torch.no_grad(), torch.random.fork_rng([]):
             call = Call((torch.empty(shape, dtype=dtype, device="meta"),), {})
             return [tensor.shape for tensor in Result(empty(*call.args), call).tensors]
     except Exception:  # Models raise what they like.

@@ -109,7 +109,7 @@ class FileModule(nn.Module):
     @cached_property
     def inner_types(self) -> set[torch.dtype]:
         """The types that it computes in. This reads the whole file, and a plan does not tell."""
-        return set() if self.path.suffix.lower() in PLAN_SUFFIXES else inner_types(self.path)
+        return inner_types(self.path) if self.path.suffix.lower() == ".onnx" and self.path.is_file() else set()
 
     def stop_recording(self) -> None:
         """A stage that is calling this may be in a dry run, whose tensors have no values until it gives up."""

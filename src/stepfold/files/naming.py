@@ -35,9 +35,9 @@ class Arguments:
         default, value = self.default(name), self.values[name]
         return isinstance(default, (int, float)) and isinstance(value, (int, float)) and value == default
 
-    def omitted(self, names: Iterable[str]) -> dict[str, float]:
-        """Return the numbers among these that the caller left at their defaults."""
-        defaults = {name: self.default(name) for name in names if name not in self.values and name not in self.fixed}
+    def defaults(self, names: Iterable[str]) -> dict[str, float]:
+        """Return the defaults of the numbers among these."""
+        defaults = {name: self.default(name) for name in names if name not in self.fixed}
         return {name: value for name, value in defaults.items() if isinstance(value, (int, float))}
 
     def _add(self, call: Call, path: str, node: Skeleton) -> None:

@@ -120,6 +120,8 @@ class Router:
             is_loop = repeats and (recording is None or len(recording.steps) > self.max_unrolled)
             if way := self.ways.add(attempt.call):
                 way.is_loop = is_loop
+                if recording and result and len(recording.outputs) == len(result.tensors):  # It has filled no cache.
+                    way.note_recording(attempt.call, recording)
             if is_loop:
                 lasts = (lambda _: guards.hold()) if guards else None
                 return self._refusals.add(attempt.kind, Refusal(delegate=True, is_loop=True), 256, lasts)

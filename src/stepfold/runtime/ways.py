@@ -1,6 +1,7 @@
 """The ways in which a stage has been called, which `export` must all write."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 from stepfold.base import torch_private
 from stepfold.base.calls import CONSTANTS, Call, is_plain, rebuild_arguments
 from stepfold.base.lane import is_capturing
-from stepfold.capture.operations import autocasts
+from stepfold.capture.operations import autocasts, facts
+from stepfold.capture.recording import Recording
 
 MAX_WAYS = MAX_NUMBERS = 4096
 # After the first way, the values of tensors that are not tiny are kept up to this total.
 MAX_BYTES, _TINY_BYTES = 64 * 2**20, 1024
+_MAX_RECORDINGS = 8
+_MOVES = ("clone", "copy", "contiguous", "reshape", "view")
 
 
 class Way:
@@ -28,8 +32,14 @@ class Way:
         self.nbytes = sum(tensor.nbytes for tensor in kept if not tensor.is_meta)
         self.numbers: dict[str, Sequence[float]] = {}
         self.more_numbers = False  # than there was room for
+        # By recording: the numbers of a call, and its `arithmetic`. It shows if the module has changed since.
+        self.recorded: dict[str, tuple[str, Counter[str]]] = {}
         self.is_loop = False  # its submodules are the stages
         self.reached_submodules = False  # They stand aside during the call that shows it to be a loop.
+
+    def note_recording(self, call: Call, recording: Recording) -> None:
+        if recording.key not in self.recorded and len(self.recorded) < _MAX_RECORDINGS and not recording.telling:
+            self.recorded[recording.key] = repr(call.numbers), arithmetic(recording)
 
     def outline(self, numbers: Sequence[float]) -> Call:
         """Return a call with the right structure, shapes and types. It is not for running."""
@@ -89,6 +99,13 @@ class Ways:
             else:
                 way.more_numbers = True
         return way
+
+
+def arithmetic(recording: Recording) -> Counter[str]:
+    """Count a call's operations, but for those that come and go with the layout or the types of its tensors."""
+    steps = [step for step in recording.steps if isinstance(step.op, torch_private.Operation)]
+    names = (facts(step.op).name for step in steps if not any(base is not None for base in step.bases))
+    return Counter(name for name in names if not any(word in name for word in _MOVES))
 
 
 def _filled(tensor: Tensor) -> Tensor:
