@@ -83,6 +83,8 @@ class Walk:
     def _can_probe(self, getter: Callable[[], object]) -> bool:
         try:
             getter()
+        except torch.AcceleratorError:  # A CUDA build with no driver fails in the same way at every call.
+            return False
         except (TypeError, RuntimeError):
             self.opaque = f"it calls torch's {getter.__name__}"
         return not self.opaque
