@@ -52,7 +52,7 @@ def passes(body, *shapes, dtype=torch.float32, prepare=lambda x: x, limit=None, 
         inputs = [prepare(noise(shape).to(dtype)) for shape in shapes]
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             agree(fast, reference, lambda m, x=inputs: m(*x), limit or (1e-5 if dtype is torch.float32 else 3e-3))
-    assert "triton" not in fast.forward.router.latest.plan.skip
+    assert "triton" not in fast.forward.router.latest.plan.options.skip
     return only(fast).passes
 
 
