@@ -185,3 +185,9 @@ def test_a_black_picture_is_saved_unless_a_safety_checker_made_it(use, capsys, m
     assert "safety checker blacked out 1 of 3 pictures (seed 1)" in line and Path("both.png").exists()
     assert sorted(path.name for path in Path("out").glob("*.png")) == ["seed-0.png", "seed-2.png"]
     assert not np.any(Image.open("out/seed-0.png"))
+
+
+def test_export_takes_one_prompt(capsys):
+    Path("prompts.txt").write_text("cat\nfox")
+    assert main(["export", "any/model", "--prompts", "prompts.txt", "--out", "files"]) == 2
+    assert "give one with --prompt" in capsys.readouterr().err and not Path("files").exists()

@@ -4,12 +4,15 @@ import argparse
 
 from stepfold.cli.output import prepare_folder
 from stepfold.cli.recipe import Recipe
+from stepfold.errors import UsageError
 
 
 def run(arguments: argparse.Namespace) -> None:
     # A picture to start from skips a share of the steps.
     arguments.steps = arguments.steps or (None if arguments.image else 2)
     recipe = Recipe.parse(arguments)
+    if len(recipe.prompts) > 1:
+        raise UsageError(f"export performs one request, and {arguments.prompts} has more; give one with --prompt")
     prepare_folder(arguments.out, "--out")
 
     from stepfold import api
