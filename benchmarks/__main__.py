@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         "--full", action="store_true", help="give hunyuan, anima, flux and wan all of their layers, and their real size"
     )
     add("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
+    parser.set_defaults(cold=False)
     add("--device", default="cpu")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")

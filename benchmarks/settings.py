@@ -15,6 +15,7 @@ class Settings:
     latent: bool = False
     smoke: bool = False
     full: bool = False
+    cold: bool = False  # no contender is warmed up, or has anything stored
     device: str = "cpu"
     dtype: str = "float32"
 

@@ -5,6 +5,7 @@ Thread pools, compiler settings, memory and crashes then belong to one contender
 
 import multiprocessing
 import os
+import resource
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,6 +54,15 @@ class Runner:
     def request(self, seed: int) -> tuple[float, np.ndarray]:
         seconds, output = machine.timed(partial(self.workload.request, self.model, seed), self.workload.settings)
         return seconds, output.numpy()
+
+    def change(self, change: dict[str, int]) -> None:
+        self.workload.change(self.model, **change)
+
+    def peak_bytes(self) -> int:
+        """Return the most memory that the process has held, on the GPU if it uses one."""
+        if self.workload.settings.on_cuda:
+            return torch.cuda.max_memory_reserved(self.workload.settings.device)
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def device_bytes(self, seed: int) -> int:
         """Return the most GPU memory that torch holds during a request, weights and graph pools included."""

@@ -1,6 +1,7 @@
-"""torch.compile on every stage, with frozen weights, static shapes and channels-last convolutions."""
+"""torch.compile on every stage, with frozen weights, channels-last convolutions, and static shapes unless they vary."""
 
 import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from benchmarks.workloads import Workload
 
 def set_up(workload: Workload, model: Any, mode: str = "default") -> dict[str, Any]:
     folder = cache.folder_for(workload) / f"inductor-{mode}"
+    if workload.settings.cold:
+        shutil.rmtree(folder, ignore_errors=True)
     details = {"note": "warm compile cache"} if folder.exists() else {}
     # The process belongs to this contender, so global settings reach no other.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
@@ -23,7 +26,7 @@ def set_up(workload: Workload, model: Any, mode: str = "default") -> dict[str, A
         for layer in module.modules():
             if isinstance(layer, torch.nn.Conv2d):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-        compiled = torch.compile(getattr(module, method), mode=mode, dynamic=False)
+        compiled = torch.compile(getattr(module, method), mode=mode, dynamic=None if workload.settings.cold else False)
         setattr(module, method, _with_own_results(compiled) if workload.settings.on_cuda else compiled)
     warm_up(workload, model)
     return details

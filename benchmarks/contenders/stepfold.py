@@ -19,6 +19,9 @@ def set_up(workload: Workload, model: Any, source: str = "", **options: Any) -> 
     atexit.register(shutil.rmtree, store, ignore_errors=True)
     goal = {name: options.pop(name) for name in ("min_psnr", "search_seconds", "methods") if name in options}
     stepfold.accelerate(model, **{"cache_dir": store, **options})
+    if workload.settings.cold:
+        atexit.register(lambda: print(stepfold.report(model), file=sys.stderr))
+        return {}
     report = stepfold.warmup(model, lambda seed: workload.request(model, seed), **goal)
     print(report, file=sys.stderr)
     if not any(stage.engine_calls for stage in report.stages):

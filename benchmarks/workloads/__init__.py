@@ -3,6 +3,7 @@
 from benchmarks.workloads.anima import Anima
 from benchmarks.workloads.base import Workload
 from benchmarks.workloads.ddpm import Ddpm
+from benchmarks.workloads.deep import Ltx, Qwen, ZImage
 from benchmarks.workloads.dit import Dit
 from benchmarks.workloads.flux import Flux
 from benchmarks.workloads.frame import Frame
@@ -14,7 +15,8 @@ from benchmarks.workloads.vae import Vae
 from benchmarks.workloads.wan import Wan, WanVae
 
 WORKLOADS: dict[str, type[Workload]] = {
-    kind.name: kind for kind in (Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Hunyuan, Anima, Flux, Wan, WanVae)
+    kind.name: kind
+    for kind in (Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Hunyuan, Anima, Flux, Wan, WanVae, Qwen, ZImage, Ltx)
 }
 
 __all__ = ["WORKLOADS", "Workload"]

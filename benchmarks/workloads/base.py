@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from benchmarks.settings import Settings
 
+PROMPT_TOKENS = 20  # including the two that mark the start and the end
+
 
 class Workload(ABC):
     """A seeded model and a whole request to it. It holds no weights, so it can be sent to another process."""
@@ -26,6 +28,8 @@ class Workload(ABC):
         usual = (settings.full and self.full_size) or self.default_size
         self.size = settings.size or (32 if settings.smoke else usual)
         self.steps = settings.steps or self.default_steps
+        # A series of requests changes these as it goes.
+        self.height, self.width, self.prompt_tokens = self.size, self.size, PROMPT_TOKENS
 
     @property
     def random_weights(self) -> bool:
@@ -59,6 +63,13 @@ class Workload(ABC):
     def request(self, model: Any, seed: int, steps: int | None = None) -> Tensor:
         """Return the output for `seed` in fp32 on the CPU, which also waits for the device."""
         return self.run(model, torch.Generator().manual_seed(seed), steps or self.steps).float().cpu()
+
+    def change(self, model: Any, lora: int | None = None, **attributes: int) -> None:
+        """Set the size or the prompt's length, or put the LoRA with that seed in place of any other."""
+        vars(self).update(attributes)
+        if lora is not None:
+            model.unload_lora_weights()
+            model.load_lora_weights(_random_lora(model.unet, lora), adapter_name=f"style_{lora}")
 
     def stages(self, model: Any) -> Iterator[tuple[str, nn.Module, str]]:
         """Yield the name, module and method of each stage that a peer should replace."""
@@ -101,3 +112,13 @@ def _perturb_constants(module: nn.Module) -> None:
     for parameter in module.parameters():
         if parameter.min() == parameter.max():
             parameter.add_(torch.randn_like(parameter), alpha=0.02)
+
+
+def _random_lora(unet: nn.Module, seed: int, rank: int = 16) -> dict[str, Tensor]:
+    """Return one for every linear layer of the attention blocks, as most trainers make them."""
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for name, layer in unet.named_modules():
+        if "transformer_blocks" in name and isinstance(layer, nn.Linear):
+            for side, shape in (("A", (rank, layer.in_features)), ("B", (layer.out_features, rank))):
+                weights[f"unet.{name}.lora_{side}.weight"] = 0.02 * torch.randn(shape, generator=generator)
+    return weights

@@ -34,6 +34,6 @@ class Flux(TextToImage):
             pooled_prompt_embeds=self.noise(generator, 768),
             generator=generator,
             num_inference_steps=steps,
-            height=self.size,
-            width=self.size,
+            height=self.height,
+            width=self.width,
         )

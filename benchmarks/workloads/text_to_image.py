@@ -9,7 +9,6 @@ import transformers
 
 from benchmarks.workloads.base import Workload
 
-PROMPT_TOKENS = 20  # including the two that mark the start and the end
 SPECIAL = ("pad", "bos", "eos", "unk")
 WORDS = [f"w{index}" for index in range(1000)]
 VOCABULARY = {word: index for index, word in enumerate([*(f"<{name}>" for name in SPECIAL), *WORDS])}
@@ -37,10 +36,10 @@ class TextToImage(Workload):
     """A guided request with a new prompt for each image, at the pipeline's default guidance scale."""
 
     def run(self, model: Any, generator: torch.Generator, steps: int) -> torch.Tensor:
-        choices = torch.randint(len(WORDS), (self.settings.batch, PROMPT_TOKENS - 2), generator=generator)
+        choices = torch.randint(len(WORDS), (self.settings.batch, self.prompt_tokens - 2), generator=generator)
         prompts = [" ".join(WORDS[index] for index in row) for row in choices.tolist()]
         return self.call(
-            model, prompt=prompts, generator=generator, num_inference_steps=steps, height=self.size, width=self.size
+            model, prompt=prompts, generator=generator, num_inference_steps=steps, height=self.height, width=self.width
         )
 
     def call(self, pipe: Any, **arguments: Any) -> torch.Tensor:

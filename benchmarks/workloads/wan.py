@@ -51,7 +51,7 @@ class Wan(WanVae):
             generator=generator,
             num_inference_steps=steps,
             num_frames=self.frames,
-            height=self.size,
-            width=self.size,
+            height=self.height,
+            width=self.width,
             output_type="latent",
         ).frames
