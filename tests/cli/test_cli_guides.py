@@ -243,3 +243,17 @@ def test_other_deep_pictures(capsys):
         control(PHOTO, words="--control-near low")
     with pytest.raises(UsageError, match="levels from 0 to 4000, so its white is unknown"):
         recipe(f"--image {save((SLOPE * 4000).astype('u2'), 'a.png')}")
+
+
+def test_dark_labels_beside_a_white_one_are_not_dropped():
+    labels = np.where(HOLE & (SLOPE < 0.4), 15, SPOT).astype(np.uint8)
+    with pytest.raises(UsageError, match=r"level 15.*--redraw light"):
+        mask(labels)
+    assert np.array_equal(mask(labels, words="--redraw light") > 127, labels == 255)
+
+
+def test_a_deep_tiff_whose_zero_is_white():
+    Image.fromarray((65535 * (1 - SLOPE)).astype(np.uint16)).save("map.tif")
+    entry = struct.pack("<HHI", ExifTags.Base.PhotometricInterpretation, 3, 1)
+    Path("map.tif").write_bytes(Path("map.tif").read_bytes().replace(entry + b"\1", entry + b"\0"))
+    assert is_slope(np.asarray(recipe("--control-image map.tif").photos["control_image"], int))

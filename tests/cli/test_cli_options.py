@@ -191,3 +191,8 @@ def test_export_takes_one_prompt(capsys):
     Path("prompts.txt").write_text("cat\nfox")
     assert main(["export", "any/model", "--prompts", "prompts.txt", "--out", "files"]) == 2
     assert "give one with --prompt" in capsys.readouterr().err and not Path("files").exists()
+
+
+def test_prompts_may_be_empty():
+    arguments = make_parser().parse_args(["generate", "any/model", "--prompt", "", "--negative-prompt", ""])
+    assert (arguments.prompt, arguments.negative_prompt) == ("", "")

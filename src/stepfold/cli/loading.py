@@ -94,7 +94,9 @@ def _index(source: Source) -> tuple[dict[str, Any], bool]:
 
 def _from_pretrained(source: Source, dtype: torch.dtype, skip_unused: bool, **parts: Any) -> Any:
     with checking_parts(Ledger(source, skip_unused, _FOLDER_REMEDY)):
-        if not _index(source)[1]:
+        index, modular = _index(source)
+        if not modular:  # diffusers wants to be told again of a part that was saved as absent, such as SD 3's T5.
+            parts = {name: None for name, entry in index.items() if entry == [None, None]} | parts
             return diffusers.DiffusionPipeline.from_pretrained(source.location, dtype=dtype, **parts)
         pipe = diffusers.ModularPipeline.from_pretrained(source.location)
         # `load_components` would only log a part that fails.

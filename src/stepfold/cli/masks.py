@@ -105,6 +105,9 @@ def _read_opaque(mask: Picture, colours: np.ndarray, photo: Image.Image) -> np.n
     if levels.is_grey(colours):
         if grey.min() >= THRESHOLD and np.ptp(grey) > _BLACK:
             raise no_black
+        if grey.max() >= THRESHOLD and not is_lossy and (dim := _dark_labels(grey)):
+            remedy = "paint all that is to be redrawn in white, or give --redraw light for the light parts alone"
+            raise UsageError(f"{mask.name} has dark grey parts (level {dim[0]}) beside light ones; {remedy}")
         if grey.max() >= THRESHOLD or (is_lossy and np.ptp(grey) <= _NOISE):
             return grey
         # It is too dark for any pipeline to see.
@@ -121,6 +124,13 @@ def _read_opaque(mask: Picture, colours: np.ndarray, photo: Image.Image) -> np.n
     most = _MOST_LABELS if mask.image.mode == "P" else _MOST_TONES
     are_labels = not is_lossy and Image.fromarray(colours).getcolors(most) is not None
     return levels.stretch(strongest, int(strongest.min()), int(np.percentile(marks, 0 if are_labels else 90)))
+
+
+def _dark_labels(grey: np.ndarray) -> list[int]:
+    """Return the dark levels, other than the darkest, that fill areas as no soft edge does."""
+    found, corner = np.flatnonzero(np.bincount(grey.ravel())), grey[1:, 1:]
+    areas = np.bincount(corner[(corner == grey[1:, :-1]) & (corner == grey[:-1, 1:])], minlength=256) / grey.size
+    return [level for level in found[1:] if level < THRESHOLD and areas[level] > 0.005] * (len(found) <= _MOST_LABELS)
 
 
 def _solid(alpha: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Load the pipeline that a command names, and perform its requests."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -91,7 +92,8 @@ class Model:
         text = {} if prompt is None else {"prompt": prompt}
         self._watch.start()
         torch.manual_seed(seed)  # Some pipelines draw without the generator that they are given.
-        return self.pipe(**text, **settings, generator=torch.Generator().manual_seed(seed))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are for the libraries' authors.
+            return self.pipe(**text, **settings, generator=torch.Generator().manual_seed(seed))
 
     def _note(self, note: str) -> None:
         if note not in self._told:

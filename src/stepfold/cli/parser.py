@@ -39,6 +39,7 @@ class _Parser(argparse.ArgumentParser):
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="stepfold", description="Run diffusion models faster, with the same result.")
     parser.add_argument("--version", action="version", version=f"stepfold {__version__}")
+    parser.register("type", None, str)  # The command's words all pass through here first, and a prompt may be empty.
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add_command in (_generate, _bench, _export, _doctor, _cache):
         add_command(commands)

@@ -60,6 +60,9 @@ def _open(path: Path, option: str) -> Picture:
             orientation = file.getexif().get(ExifTags.Base.Orientation)
             image = ImageOps.exif_transpose(file)
             is_signed = 2 in getattr(file, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ())
+            is_inverted = getattr(file, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+            if is_inverted and image.mode.startswith("I;16"):  # Pillow obeys that only up to 8 bits.
+                image = Image.fromarray(~np.asarray(image, np.uint16))
             is_unsigned = file.format == "TIFF" and image.mode == "I" and not is_signed
             if has_frames := getattr(file, "is_animated", False) and file.format not in _ONE_PICTURE:
                 file.seek(1)

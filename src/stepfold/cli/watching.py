@@ -18,6 +18,7 @@ from stepfold.errors import StepfoldError
 # What diffusers logs that the command says itself in one line, or that is only about how the command calls it.
 _REPEATED = ("input was truncated", "Potential NSFW content")
 _INTERNAL = ("Guiders are currently an experimental", "not created using `ComponentSpec`", "kept in float32: []")
+_DEFAULTS = ("true_cfg_scale is passed as",)  # One that the user gives is checked.
 
 
 def around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,4 +109,4 @@ class Watch:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not any(words in str(record.msg) for words in _REPEATED + _INTERNAL)
+    return not any(words in str(record.msg) for words in _REPEATED + _INTERNAL + _DEFAULTS)

@@ -158,6 +158,7 @@ def test_scales_are_applied(folder, pipe, ending, shape):
     [
         ({f"{VALUE}.weight": torch.ones(128, 1, dtype=torch.uint8)}, {}, "quantised to torch.uint8"),
         ({}, {"_quantization_metadata": json.dumps({"layers": {"x": {"format": "nvfp4"}}})}, "quantised to 'nvfp4'"),
+        ({f"{VALUE}.weight": torch.full((16, 16), -448).to(torch.float8_e4m3fn)}, {}, "lacks the scale"),
         ({f"{VALUE}.weight_scale": torch.ones(5)}, {}, "scale that does not fit"),
         ({"edm_mean": torch.zeros(4), "edm_std": torch.ones(4)}, {}, "EDM"),
         ({}, {"modelspec.prediction_type": "other"}, "predicts 'other'"),
@@ -262,3 +263,10 @@ def test_other_configs_beside_the_file(folder, pipe, config, prediction):
     save_file(only(original_layout(pipe), UNET), FILE)
     Path("tuned.yaml").write_text(config)
     assert load(FILE, "--base", folder).scheduler.config.prediction_type == prediction
+
+
+@pytest.mark.parametrize("family", ["sd3"])
+def test_a_part_that_was_saved_as_absent(folder, pipe):
+    pipe.register_modules(text_encoder_3=None, tokenizer_3=None)
+    pipe.save_pretrained("model")
+    assert_equal(load("model"), pipe)

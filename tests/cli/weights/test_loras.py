@@ -5,10 +5,12 @@ import json
 import re
 from pathlib import Path
 
+import diffusers
 import peft
 import pytest
 import torch
 from commands import on_engines, original, same, stepfold
+from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
 from helpers import error
 from model_files import load, refusal
 from more_pipelines import PIPELINES
@@ -212,3 +214,59 @@ def test_a_layer_that_is_read_and_never_called(folder, pipe, family):
     layer = "time_extra_emb.pooler.v_proj"
     save_file(low_rank(f"transformer.{layer}", weight_of(pipe.transformer, layer), PEFT, alpha=20), FILE)
     assert_same(load(folder, "--lora", FILE), pipe, family)
+
+
+@pytest.mark.parametrize("family", ["sd3"])
+def test_sd3s_original_names_go_where_a_checkpoints_do(folder, pipe, family):
+    shapes = {"attn.qkv": (48, 16), "attn.proj": (16, 16), "mlp.fc1": (64, 16), "mlp.fc2": (16, 64)}
+    layers = {f"0.{side}_block.{name}": shape for side in ("x", "context") for name, shape in shapes.items()}
+    for block, count in {"0.x": 6, "0.context": 6, "1.context": 2}.items():
+        layers[f"{block}_block.adaLN_modulation.1"] = (16 * count, 16)
+    changes, keys = {f"joint_blocks.{name}.weight": torch.zeros(shape) for name, shape in layers.items()}, {}
+    for name, change in changes.items():
+        keys |= low_rank(flat(name.removesuffix(".weight")), change)
+    save_file(keys, FILE)
+
+    class Sparse(dict):
+        __getitem__ = pop = lambda self, key: self.get(key, torch.zeros(48, 16))
+
+    for name, change in convert_sd3_transformer_checkpoint_to_diffusers(Sparse(changes)).items():
+        if change.any():
+            pipe.transformer.get_parameter(name).add_(change)
+    assert_same(load(folder, "--lora", FILE), pipe, family)
+
+
+@pytest.mark.parametrize("family", ["flux"])
+def test_a_single_blocks_joined_layer_and_its_norm(folder, pipe, family):
+    block, change = pipe.transformer.single_transformer_blocks[0], torch.zeros(168, 24)
+    keys = low_rank(flat("single_blocks.0.linear1"), change)
+    for layer, rows in zip(
+        [*(block.attn.get_submodule(f"to_{x}") for x in "qkv"), block.proj_mlp],
+        change.tensor_split([24, 48, 72]),
+        strict=True,
+    ):
+        layer.weight += rows
+    block.attn.norm_k.weight += keys.setdefault("diffusion_model.single_blocks.0.norm.key_norm.diff", torch.randn(12))
+    save_file(keys, FILE)
+    assert_same(load(folder, "--lora", FILE), pipe, family)
+
+
+def test_a_dora_sets_the_lengths_that_an_earlier_lora_has_changed(folder, pipe):
+    weight, magnitude = weight_of(pipe.unet, VALUE), torch.rand(16, 1) + 0.5
+    save_file(low_rank(flat(VALUE), weight, alpha=9.0), "first.safetensors")
+    save_file(low_rank(flat(VALUE), weight) | {f"{flat(VALUE)}.dora_scale": magnitude}, FILE)
+    weight *= magnitude / weight.norm(2, 1, keepdim=True)
+    assert_same(load(folder, "--lora", "first.safetensors", "--lora", FILE), pipe)
+
+
+@pytest.mark.parametrize("family", ["flux"])
+def test_a_control_lora_adds_input_channels_as_in_diffusers(folder, pipe):
+    parts = {name: part for name, part in pipe.components.items() if part is not None}
+    (control := diffusers.FluxControlPipeline(**parts)).save_pretrained("control")
+    keys = low_rank("transformer.x_embedder", torch.zeros(24, 32), PEFT)
+    keys["transformer.x_embedder.lora_B.bias"] = torch.randn(24)
+    save_file(keys | {"transformer.transformer_blocks.0.attn.norm_added_k.weight": torch.rand(12)}, FILE)
+    control.load_lora_weights(".", weight_name=FILE)
+    call, edges = PIPELINES["flux"]()[1], torch.rand(1, 3, 32, 32)
+    assert error(*(call(item, 0, control_image=edges) for item in (load("control", "--lora", FILE), control))) < 2e-5
+    assert "is 24 x 32, not 24 x 16" in refusal(folder, "--lora", FILE)

@@ -26,6 +26,7 @@ _ENDINGS = {
     "alpha": r"\.alpha",
     "magnitude": r"\.dora_scale|\.magnitude|\.lora_magnitude_vector(\.\w+)*",
     "diff": r"\.diff|\.w_norm",
+    "whole": r"\.set_weight|(?<=_norm)\.scale|(?:(?<=\.norm_[qk])|(?<=\.norm_added_[qk]))\.weight",
     "diff_bias": r"\.diff_b|\.b_norm",
     "lycoris": r"\.(lokr|hada)_(w[12](_[ab])?|t[12])",
 }
@@ -58,7 +59,7 @@ class Patch:
         return self.tensors["alpha"].item() / self.rank if self.rank and "alpha" in self.tensors else self.stated_scale
 
     def delta(self, device: str | torch.device) -> Tensor | None:
-        """Return the change of the layer's weight, with a row for each output. A KeyError names a missing role."""
+        """Return the change of the layer's weight, or with `whole` its new value. A KeyError names a missing role."""
         found = {role: tensor.to(device, torch.float32) for role, tensor in self.tensors.items()}
 
         def factor(family: str, number: int) -> Tensor:
@@ -68,7 +69,7 @@ class Patch:
                 return torch.einsum("ij...,io,jc->oc...", core, found[f"{name}_a"], found[f"{name}_b"]).flatten(1)
             return found[f"{name}_a"] @ found[f"{name}_b"].flatten(1)
 
-        terms = [found["diff"].reshape(len(found["diff"]), -1)] if "diff" in found else []
+        terms = [found[role].reshape(len(found[role]), -1) for role in ("diff", "whole") if role in found]
         if found.keys() & {"up", "down", "mid"}:
             down = found["down"]
             if "mid" in found:

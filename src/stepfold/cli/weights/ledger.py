@@ -18,7 +18,7 @@ INERT = re.compile(
             r"^model_ema\.|(^|\.)(loss|logvar)(\.|$)|\baccum_|_extra_state$",
             # Tables that follow from the config.
             r"^(betas|\w*alphas_cumprod\w*|posterior_\w+|lvlb_weights|(denoiser|model_sampling)\.(log_)?sigmas)$",
-            r"\b(position_ids|attn_mask|inv_freq|pos_embed|pos_embedder\.\w+|per_channel_statistics\.[\w-]+)$",
+            r"\bposition_ids\.diff$|\b(position_ids|attn_mask|inv_freq|pos_embed|pos_embedder\.\w+|per_channel_statistics\.[\w-]+)$",
             # What else a text encoder was made for, the layer that SD 2 skips, and tokenizers.
             r"\b(logit_scale|text_projection(\.weight)?|spiece_model)$|\b(lm_head|vision_model|visual_projection)\.",
             r"\bcls\.(predictions|seq_relationship)\.|^cond_stage_model\.model\.transformer\.resblocks\.23\.",

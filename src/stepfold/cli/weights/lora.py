@@ -16,6 +16,7 @@ from stepfold.errors import UsageError
 
 # An inpainting or control model has more input channels here than the model that a LoRA was trained on.
 _INPUT_LAYERS = ("conv_in", "x_embedder")
+_CONTROL_PIPELINES = ("FluxControlPipeline", "FluxControlImg2ImgPipeline", "FluxControlInpaintPipeline")
 
 Factors = tuple[Tensor, Tensor, float]  # down, up and scale
 
@@ -25,14 +26,15 @@ class Loras:
         """`device` does the arithmetic."""
         self._pipe, self._device, self._layers = pipe, device, Layers(pipe)
         self._names: list[str] = []
-        self._wrapped: list[LoraLayer] = []
+        self._wrapped: dict[nn.Module, Any] = {}  # by the layer inside
 
     @torch.no_grad()
     def add(self, adapter: Adapter, strength: float) -> None:
+        self._make_room_for_control(adapter)
         low_rank: dict[str, dict[str, Factors]] = {}
         for patch, places in _place(adapter, self._layers):
             if not (patch.is_low_rank and all(layer.takes_peft for layer, _ in places)):
-                _merge(adapter, patch, places, strength, self._device)
+                self._merge(adapter, patch, places, strength)
                 continue
             for layer, rows in places:
                 down = _widen(patch.tensors["down"].flatten(1), layer).unflatten(1, layer.shape[1:])
@@ -40,9 +42,49 @@ class Loras:
                 low_rank.setdefault(layer.part, {})[layer.name] = down, up, strength * patch.scale
         self._names.append(f"lora_{len(self._names)}")
         for part, factors in low_rank.items():
-            self._wrapped += _attach(getattr(self._pipe, part), self._names[-1], factors)
-        for wrapper in self._wrapped:
+            wrappers = _attach(getattr(self._pipe, part), self._names[-1], factors)
+            self._wrapped |= {wrapper.get_base_layer(): wrapper for wrapper in wrappers}
+        for wrapper in self._wrapped.values():
             wrapper.set_adapter([*self._names], inference_mode=True)
+
+    def _make_room_for_control(self, adapter: Adapter) -> None:
+        """Flux's control LoRAs read the control image through input channels that the plain model lacks."""
+        for patch in adapter.patches if type(self._pipe).__name__ in _CONTROL_PIPELINES else ():
+            rows, columns = adapter.shapes[patch.layer]
+            for layer, _ in self._layers.find(patch, rows):
+                if layer.name == "x_embedder" and columns and (more := columns - layer.shape[1]) > 0:
+                    layer.module.weight = nn.Parameter(F.pad(layer.module.weight, (0, more)), requires_grad=False)
+                    layer.module.in_features = columns
+                    self._pipe.transformer.register_to_config(in_channels=columns)
+
+    def _merge(self, adapter: Adapter, patch: Patch, places: list[Place], strength: float) -> None:
+        for layer, _ in places:
+            if type(layer.module.weight) is not nn.Parameter or layer.module.weight.element_size() < 2:
+                cause = f"{adapter.ledger.source} changes whole weights, and those of {layer.part} are quantised"
+                raise UsageError(f"{cause}; use a model that is not, or a plain LoRA")
+        if (delta := patch.delta(self._device)) is not None:
+            delta = _widen(delta, places[0].layer)
+            weight = torch.empty_like(delta)
+            for layer, rows in places:
+                weight[rows] = layer.module.weight.reshape(layer.shape[0], -1).to(weight)
+            if (magnitude := patch.tensors.get("magnitude")) is not None:
+                # peft's are always for outputs, though a convolution's have the shape of LyCORIS's for inputs.
+                by_input = patch.keys["magnitude"].endswith("dora_scale") and len(magnitude) != len(weight)
+                whole = weight.clone()
+                for layer, rows in places:
+                    if wrapper := self._wrapped.get(layer.module):
+                        whole[rows] += sum(
+                            wrapper.get_delta_weight(name).flatten(1).to(whole) for name in wrapper.lora_A
+                        )
+                delta = _with_magnitude(whole + delta, magnitude.to(whole), by_input) - whole
+            weight = delta if "whole" in patch.tensors else weight + strength * delta
+            for layer, rows in places:
+                layer.module.weight.copy_(weight[rows].reshape(layer.shape))
+        if (bias := patch.bias()) is not None:
+            for layer, rows in places:
+                module = layer.module
+                before = 0 if getattr(module, "bias", None) is None else module.bias
+                module.bias = nn.Parameter((before + strength * bias[rows]).to(module.weight), requires_grad=False)
 
 
 def _place(adapter: Adapter, layers: Layers) -> list[tuple[Patch, list[Place]]]:
@@ -87,30 +129,6 @@ def _attach(part: Any, name: str, factors: dict[str, Factors]) -> list[LoraLayer
             holder.weight = nn.Parameter(value.to(holder.weight).contiguous(), requires_grad=False)
         wrapper.r[name], wrapper.lora_alpha[name], wrapper.scaling[name] = len(down), scale * len(down), scale
     return wrappers
-
-
-def _merge(adapter: Adapter, patch: Patch, places: list[Place], strength: float, device: str) -> None:
-    for layer, _ in places:
-        if type(layer.module.weight) is not nn.Parameter or layer.module.weight.element_size() < 2:
-            cause = f"{adapter.ledger.source} changes whole weights, and those of {layer.part} are quantised"
-            raise UsageError(f"{cause}; use a model that is not, or a plain LoRA")
-    if (delta := patch.delta(device)) is not None:
-        delta = _widen(delta, places[0].layer)
-        weight = torch.empty_like(delta)
-        for layer, rows in places:
-            weight[rows] = layer.module.weight.reshape(layer.shape[0], -1).to(weight)
-        if (magnitude := patch.tensors.get("magnitude")) is not None:
-            # peft's are always for outputs, though for a convolution it stores them as LyCORIS stores those for inputs.
-            by_input = patch.keys["magnitude"].endswith("dora_scale") and len(magnitude) != len(weight)
-            delta = _with_magnitude(weight + delta, magnitude.to(weight), by_input) - weight
-        weight += strength * delta
-        for layer, rows in places:
-            layer.module.weight.copy_(weight[rows].reshape(layer.shape))
-    if (bias := patch.bias()) is not None:
-        for layer, rows in places:
-            module = layer.module
-            before = 0 if getattr(module, "bias", None) is None else module.bias
-            module.bias = nn.Parameter((before + strength * bias[rows]).to(module.weight), requires_grad=False)
 
 
 def _with_magnitude(weight: Tensor, magnitude: Tensor, by_input: bool) -> Tensor:

@@ -24,6 +24,26 @@ _RESPELLINGS = {
     r"all_(x_embedder|final_layer)_2-1": r"\1",
 }
 
+_QKV, _ADDED = ["to_q", "to_k", "to_v"], ["add_q_proj", "add_k_proj", "add_v_proj"]
+_JOINT, _DOUBLE, _SINGLE = r"joint_blocks_(\d+)_", r"double_blocks_(\d+)_", r"single_blocks_(\d+)_"
+# What diffusers' converters lack: SD 3's original names, and some of Flux's. Rows go to a block's layers in this order.
+_ORIGINALS = {
+    _JOINT + "x_block_(attn2?)_qkv": [rf"\2_{name}" for name in _QKV],
+    _JOINT + "x_block_(attn2?)_proj": [r"\2_to_out"],
+    _JOINT + "x_block_mlp_fc1": ["ff_net_0_proj"],
+    _JOINT + "x_block_mlp_fc2": ["ff_net_2"],
+    _JOINT + "x_block_adaLN_modulation_1": ["norm1_linear"],
+    _JOINT + "context_block_attn_qkv": [f"attn_{name}" for name in _ADDED],
+    _JOINT + "context_block_attn_proj": ["attn_to_add_out"],
+    _JOINT + "context_block_mlp_fc1": ["ff_context_net_0_proj"],
+    _JOINT + "context_block_mlp_fc2": ["ff_context_net_2"],
+    _JOINT + "context_block_adaLN_modulation_1": ["norm1_context_linear"],
+    _DOUBLE + "img_attn_norm_(q|k)(?:uery|ey)_norm": [r"attn_norm_\2"],
+    _DOUBLE + "txt_attn_norm_(q|k)(?:uery|ey)_norm": [r"attn_norm_added_\2"],
+    _SINGLE + "norm_(q|k)(?:uery|ey)_norm": [r"attn_norm_\2"],
+    _SINGLE + "linear1": [*(f"attn_{name}" for name in _QKV), "proj_mlp"],
+}
+
 
 class Layer(NamedTuple):
     part: str
@@ -67,7 +87,10 @@ class Layers:
         """Return places that take every row of the patch, or none."""
         if layer := self._named.get(_flatten(patch.layer)):
             return [Place(layer, slice(None))]
-        for converted in self._conversions(patch, rows):
+        core = re.sub(rf"^(base_model\.model|model\.diffusion_model|{_DENOISER})[._]", "", patch.layer)
+        if places := self._listed(_flatten(core), rows):
+            return places
+        for converted in self._conversions(patch, core, rows):
             ups = {name: value for key, value in converted.items() for name, is_up in [split_key(key)] if is_up}
             layers = [self._named.get(_flatten(name)) for name in ups]
             taken = [value.flatten().long() - 1 for value in ups.values()]
@@ -75,9 +98,19 @@ class Layers:
                 return [Place(layer, part) for layer, part in zip(layers, taken, strict=True) if layer]
         return []
 
-    def _conversions(self, patch: Patch, rows: int) -> Iterator[dict[str, Tensor]]:
+    def _listed(self, core: str, rows: int) -> list[Place]:
+        block = "single_" * core.startswith("single") + r"transformer_blocks_\1_"
+        for pattern, names in _ORIGINALS.items():
+            if match := re.fullmatch(pattern, core):
+                layers = list(filter(None, (self._named.get(match.expand(block + name)) for name in names)))
+                if sum(sizes := [layer.shape[0] for layer in layers]) == rows:
+                    # In SD 3's last block this layer gives only a shift and a scale, which diffusers has swapped.
+                    is_swapped = "adaLN" in core and rows == 2 * layers[0].shape[1]
+                    return list(map(Place, layers, torch.arange(rows).roll(is_swapped * rows // 2).split(sizes)))
+        return []
+
+    def _conversions(self, patch: Patch, core: str, rows: int) -> Iterator[dict[str, Tensor]]:
         """Ask diffusers to convert a LoRA of this one layer, whose up matrix holds the numbers of its rows."""
-        core = re.sub(rf"^(base_model\.model|model\.diffusion_model|{_DENOISER})[._]", "", patch.layer)
         core = re.sub(r"(output_blocks.\d+.)1(.conv)$", r"\g<1>2\2", core)  # The converter knows upsamplers only as 2.
         kohya = [f"lora_unet_{core.replace('.', '_')}.lora_{side}.weight" for side in ("up", "down")]
         spellings = [

@@ -1,6 +1,7 @@
 """Widen the weights that a checkpoint stores in fp8 beside their scales."""
 
 import json
+import re
 from collections.abc import Mapping
 
 import torch
@@ -12,6 +13,8 @@ from stepfold.errors import UsageError
 SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")  # Each is a factor, whatever its name says.
 # These say how to round activations, or only that there are scales. Wide weights need neither.
 _NOTES = ("scale_input", "input_scale", "scaled_fp8", "comfy_quant")
+_NARROW = (torch.float8_e4m3fn, torch.float8_e5m2)
+_EMBEDDING = re.compile(r"\b(shared|embed_tokens)\.")
 _BLOCK = 128
 _REMEDY = "give its fp8, fp16 or bf16 file"
 
@@ -33,6 +36,12 @@ def apply_scales(state: dict[str, Tensor], header: Mapping[str, str], source: So
             if (scale := _spread(state.pop(key), state[name].shape)) is None:
                 raise UsageError(f"{source} has a scale that does not fit its weight ({key!r}); {_REMEDY}")
             state[name] = (state[name].float() * scale).to(dtype)
+    # Scaling stretches a weight over all of fp8's range. Only T5's embedding is that large by itself.
+    for key, tensor in state.items():
+        if tensor.dtype in _NARROW and tensor.numel() and not _EMBEDDING.search(key):
+            largest = (tensor.view(torch.uint8) & 127).max().view(tensor.dtype).item()
+            if largest >= torch.finfo(tensor.dtype).max / 2:
+                raise UsageError(f"{source} lacks the scale of its fp8 weight {key!r}; download it again")
 
 
 def _spread(scale: Tensor, shape: torch.Size) -> Tensor | None:
