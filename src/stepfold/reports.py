@@ -14,7 +14,8 @@ class StageReport:
     eager_calls: int = 0  # calls answered by the original code
     reused_calls: int = 0  # engine calls whose inputs had all been seen, so that nothing ran
     lossy_calls: int = 0  # engine calls that followed a lossy plan
-    checks: int = 0  # comparisons with the original, each of which ran both
+    checks: int = 0  # comparisons of an engine with the original
+    spot_checks: int = 0  # those of the checks that compared only samples, at a new size
     builds: int = 0  # exports and compiles in this process
     loads: int = 0  # times that its engines were made ready: after a build, from the store, or on new weights
     error: float | None = None  # the worst relative L2 error that a passed check has seen

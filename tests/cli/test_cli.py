@@ -75,7 +75,6 @@ def plain(words, *more):
 def test_the_trained_ddpm_gives_the_original_pictures(capsys):
     stepfold(f"generate {DDPM} --steps 5 --seed 4 --count 2 --out out --backend auto")
     printed = capsys.readouterr()
-    assert "unet: preparing its step part" in printed.err
     assert stage_rows(printed.out) == {"unet": ("torch", 10, 0, 0)}
     assert same("out/seed-5.png", original(diffusers.DiffusionPipeline.from_pretrained(DDPM), 5, num_inference_steps=5))
 

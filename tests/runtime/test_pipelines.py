@@ -271,3 +271,15 @@ def test_dropping_the_pipeline_frees_its_engines_and_weights():
     del twins
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_return_to_an_earlier_lora_of_the_same_shape_costs_nothing():
+    twins = Twins(backend="torch")
+    for seed, name in enumerate("ab"):
+        twins.change(lambda pipe, s=seed, n=name: pipe.load_lora_weights(lora(s, 2, ["to_v"]), adapter_name=n))
+    counts = []
+    for name in "abab":
+        twins.change(lambda pipe, name=name: pipe.set_adapters(name))
+        twins.check()
+        counts.append((twins.count("loads"), twins.count("checks")))
+    assert counts[3] == counts[1]

@@ -9,12 +9,12 @@ from torch.fx import Graph
 
 from stepfold.backends import cuda
 from stepfold.backends.base import Engine, Job, bind_constants
-from stepfold.backends.cpu import kernels
+from stepfold.backends.cpu import kernels, spots
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.lowering import lower_to_kernels
 from stepfold.backends.cuda.graphs import on_gpu
 from stepfold.base.options import Runtime
-from stepfold.graph import to_function
+from stepfold.graph.function import to_function, with_callees
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, is_on, move_to_device
 from stepfold.passes.projections import fuse_projections
@@ -48,9 +48,14 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
 
 
 def load(job: Job, artifact: bytes) -> Engine:
-    run, generous = bind_constants(to_function(job.graph), job.graph, job.constants), job.copy
+    function, generous = to_function(job.graph), job.copy
     if job.device.type == "cuda":
-        return on_gpu(run, job)
+        return on_gpu(bind_constants(function, job.graph, job.constants), job)
+
+    def checked_if_wanted(*values: Tensor) -> Sequence[Tensor]:
+        return (with_callees(function, spots.checked) if spots.are_wanted() else function)(*values)
+
+    run = bind_constants(checked_if_wanted, job.graph, job.constants)
 
     def engine(*inputs: Tensor) -> Sequence[Tensor]:
         try:

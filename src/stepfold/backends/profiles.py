@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from stepfold.graph.expr import Expr, holds
 
+_SMALL = 64  # Kernels are chosen alike for all sizes up to this.
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -13,12 +15,19 @@ class Profile:
     most: Mapping[str, int]
 
     def covers(self, sizes: Mapping[str, int]) -> bool:
-        return all(self.least[name] <= size <= self.most[name] for name, size in sizes.items())
+        """Sizes that it has no name for belong to other parts of a plan."""
+        return all(self.least[name] <= sizes[name] <= self.most[name] for name in sizes.keys() & self.usual.keys())
 
     @classmethod
     def around(cls, sizes: Mapping[str, int], guards: tuple[Expr, ...]) -> "Profile":
         """Reach from half to twice each size, as far as the guards allow: both ends must be shapes that can run."""
         return cls(_stretched(sizes, guards, 1 / 2), dict(sizes), _stretched(sizes, guards, 2))
+
+    @classmethod
+    def near(cls, sizes: Mapping[str, int], factor: int) -> "Profile":
+        """For an engine that is right at any size, and tuned for these."""
+        least = {name: size // factor if size > _SMALL else 0 for name, size in sizes.items()}
+        return cls(least, dict(sizes), {name: factor * max(size, _SMALL) for name, size in sizes.items()})
 
     @classmethod
     def scaled(cls, sizes: Mapping[str, int], degrees: Mapping[str, int]) -> "Profile":

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -15,15 +17,17 @@ import psutil
 import torch
 
 # Rearranged weights, as a share of the weights that a part reads.
-SHARES = {"default": 0.9, "low": 0.04}
+SHARES = {"default": 0.25, "low": 0.04, "high": 0.9}
 # On a GPU, memory is scarce, and torch's kernels gain little from rearranged weights.
 GPU_SHARE = 0.1
 # A stage in a loop may take twice that share, up to this much.
 GPU_LOOP_BYTES = 2**30
 # A small model's step may take this much all the same: fast convolution kernels are several times the original's size.
-FLOORS = {"default": 512 * 2**20, "low": 2**20}
+FLOORS = {"default": 512 * 2**20, "low": 2**20, "high": 512 * 2**20}
+# By default, a stage that is not in a loop gets this share of that.
+FLOOR_SHARE_OUT_OF_LOOPS = 0.4
 # Values kept between calls, for each part.
-KEPT_BYTES = {"default": 256 * 2**20, "low": 48 * 2**20}
+KEPT_BYTES = {"default": 256 * 2**20, "low": 48 * 2**20, "high": 256 * 2**20}
 
 _CGROUPS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
 
@@ -56,6 +60,18 @@ def available(device: torch.device) -> int:
                 usage = dict(line.split() for line in (root / usage_file).read_text().splitlines())
                 room.append(int((root / limit_file).read_text()) - int(usage[field]))
     return max(0, int(min(room)))
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Many short-lived objects, such as a graph's nodes, would set off searches of the whole process."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def tf32() -> tuple[bool, bool]:

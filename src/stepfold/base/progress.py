@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 
 from tqdm import tqdm
@@ -16,9 +17,14 @@ def tell(text: str, shown: bool) -> None:
 
 
 @contextlib.contextmanager
-def announce(title: str, shown: bool) -> Iterator[Stopwatch]:
-    """Write a line before and after a block."""
-    tell(f"{title}...", shown)
-    with Stopwatch() as watch:
-        yield watch
-    tell(f"{title} took {watch.seconds:.1f} s", shown)
+def announce(title: str, shown: bool, after: float = 0) -> Iterator[Stopwatch]:
+    """Write a line before and after a block; or with `after`, once it has taken that many seconds and at its end."""
+    alarm = threading.Timer(after, tell, (f"{title}...", shown))
+    alarm.daemon = True
+    alarm.start() if after and shown else tell(f"{title}...", shown)
+    try:
+        with Stopwatch() as watch:
+            yield watch
+    finally:
+        alarm.cancel()
+    tell(f"{title} took {watch.seconds:.1f} s", shown and watch.seconds >= after)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -172,6 +173,7 @@ class _Builder:
         return node
 
 
+@lru_cache(maxsize=4096)
 def _spec(layout: Any) -> Spec:
     return Spec(
         tuple([size.name if type(size) is Size else size for size in layout.shape]), layout.dtype, layout.device

@@ -2,7 +2,7 @@
 
 import base64
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 from weakref import proxy
@@ -40,8 +40,8 @@ _set_profile: Callable[[Any], object] = sys.setprofile if sys.version_info < (3,
 class Recorder(Tape, TorchFunctionMode):
     """A mode of both kinds: the dispatcher shows it the operations, and `__torch_function__` what goes round that."""
 
-    def __init__(self, call: Call, known: Sequence[Recording] = ()) -> None:
-        Tape.__init__(self, call.tensors, known)
+    def __init__(self, call: Call, known: Sequence[Recording] = (), resizable: Collection[Recording] = ()) -> None:
+        Tape.__init__(self, call.tensors, known, resizable)
         self.call, self.profile, self.watch = call, Profile(proxy(self)), Stopwatch()
         self.draws: list[Callable[[], Tensor]] = []
         self.generators: list[torch.Generator] = []  # that it drew from, other than the default ones
@@ -144,7 +144,7 @@ class Recorder(Tape, TorchFunctionMode):
         return _unrecorded(op, args, kwargs)
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return self._apply(Step(function, self._encode(args), (), None, tells=True), partial(function, *args))
+        return self._apply(Step(function, self._encode(args), (), None, tells=True), function, args, {})
 
     def _operate(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, torch_private.Operation):
@@ -177,12 +177,10 @@ class Recorder(Tape, TorchFunctionMode):
             counts = [self._operate(aten.count_nonzero.default, (mask,), {}) for mask in masks]
             setting, tells = tuple([self._read(Tensor.item, (count,), {}) for count in counts]), False
         step = Step(op, self._encode(encoded), self._encode(tuple(kwargs.items())), setting, tells=tells)
-        if about.reshapes:
-            return self._apply(step, partial(op, *args, **kwargs), args)
-        if written is not None:
-            self._apply(step._replace(written=written), partial(op, *args, **kwargs))
-            return target
-        return self._apply(step, partial(op, *args, **kwargs), args)
+        if written is None or about.reshapes:
+            return self._apply(step, op, args, kwargs)
+        self._apply(step._replace(written=written), op, args, kwargs)
+        return target
 
     def _literal(self, tensor: Tensor) -> Tensor:
         ours = tensor.untyped_storage().resizable()  # or else it is an array's

@@ -11,13 +11,14 @@ Tensors are numbered in the order in which they appear. A step is an operation, 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import eq
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepfold.base.machine import collector_paused
 from stepfold.base.tensors import text_digest
 from stepfold.base.torch_private import inference_mode, without_autocast
 from stepfold.graph import literal
@@ -56,10 +57,15 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        return _layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+@lru_cache(maxsize=4096)  # Recordings share equal ones, which leaves the garbage collector fewer objects to visit.
+def _layout(shape: torch.Size, *rest: Any) -> Layout:
+    return Layout(tuple(shape), *rest)
 
 
 class Step(NamedTuple):
@@ -136,7 +142,8 @@ class Recording:
     @cached_property
     def _outline(self) -> tuple[str, tuple[int, ...]]:
         sizes: list[int] = []
-        return text_digest(map_sizes(self.steps, sizes.append), self.outputs), tuple(sizes)
+        with collector_paused():
+            return text_digest(map_sizes(self.steps, sizes.append), self.outputs), tuple(sizes)
 
     def tells(self, values: Values, learnt: Sequence[str]) -> bool:
         """Tell whether the host would learn these things on a call. Past a difference, the steps might not even run."""

@@ -3,9 +3,12 @@
 For as long as they are those of a known recording, the arithmetic is left out and the code gets empty tensors: a *dry
 run*. An engine then fills the few that outlive the call. At the first difference the tape catches up on the arithmetic,
 and the call goes on for real. Either way the Python runs exactly once.
+
+Some recordings may also be followed at other sizes. That gives a new recording, still with no arithmetic.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import ref
 
@@ -17,6 +20,7 @@ from stepfold.base.calls import CONSTANTS, is_plain
 from stepfold.base.machine import tf32
 from stepfold.base.tensors import aliases, digest
 from stepfold.base.timing import now
+from stepfold.capture import resizing
 from stepfold.capture.operations import HEAVY, facts
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
 
@@ -24,6 +28,7 @@ GRADIENTS = "gradients are on; call it under torch.no_grad() to use an engine"
 IN_PLACE = "it edits an input or one of its own tensors in place"
 _PLAIN = (*CONSTANTS, torch.layout, torch.memory_format)
 _TENSORS = (Tensor, torch.nn.Parameter)
+_slot_named = lru_cache(maxsize=2**15)(Slot)  # Recordings share them, as they do layouts.
 
 
 class Unfit(Exception):
@@ -31,8 +36,11 @@ class Unfit(Exception):
 
 
 class Tape:
-    def __init__(self, inputs: Sequence[Tensor], known: Sequence[Recording]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], known: Sequence[Recording], resizable: Collection[Recording]) -> None:
         self.following = list(known)  # those that match so far; none once the arithmetic is being done
+        shapes = [(tensor.shape, tensor.stride()) for tensor in inputs]
+        self.has_known_shapes = any(recording.inputs == shapes for recording in known)
+        self._resizable, self._resized = resizable, False
         self.fault = ""  # why there is no recording
         self.busy = False  # what is running is not the call's own code
         self.seconds = 0.0  # of arithmetic
@@ -40,6 +48,7 @@ class Tape:
         self.learnt: list[str] = []
         self.outputs: list[Tensor] = []  # the result's tensors, then any others that outlive the call
         self.fills: list[int] = []  # those that between them cover all such memory
+        self.keeps_tensors = False  # There are such others.
         self._copies: list[tuple[list[Tensor], int, Tensor]] = []  # of tensors that NumPy could edit meanwhile
         self._steps: list[Step] = []
         self._roots: list[int] = []
@@ -66,12 +75,15 @@ class Tape:
                 del alive[self._roots[slot]]
         self.fills += range(len(outputs), len(outputs) + len(alive))
         self.outputs = [*results, *(_on(storage, layouts[slot]) for slot, storage in alive.items())]
-        outputs += alive
-        for known in self.following:
-            if len(known.steps) == len(self._steps) and list(known.outputs) == outputs:
-                return known
-        self.catch_up()
+        outputs, self.keeps_tensors = [*outputs, *alive], bool(alive)
         recording = Recording(tuple(self._steps), tuple(self._roots), tuple(outputs))
+        for known in self.following:
+            if len(known.steps) == len(self._steps) and known.outputs == recording.outputs:
+                if not self._resized:
+                    return known
+                if known.outline == recording.outline:
+                    return recording
+        self.catch_up()
         ops = [self._steps[i].op for i in recording.telling]
         if any(isinstance(op, torch_private.Operation) and facts(op).name.startswith(HEAVY) for op in ops):
             self.fault = "its control flow depends on the values in a tensor that its layers compute"
@@ -106,18 +118,17 @@ class Tape:
         finally:
             self.busy = busy
 
-    def _apply(self, step: Step, compute: Callable[[], Any], args: Sequence[Any] = ()) -> Any:
+    def _apply(self, step: Step, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Take one step: for real, unless the recordings that are being followed need no value from it."""
         place = len(self._steps)
         if self._follow(step, 4) and not any(place in known.telling for known in self.following):
-            known = self.following[0].steps[place]
-            asserts = not torch_private.schema(step.op).returns
-            if asserts or known.written is not None or (known.outputs and all(base is None for base in known.bases)):
+            known: Any = self.following[0].steps[place]
+            if _needs_no_run(known) and (known := self._at_this_size(known, step, args, kwargs)):
                 tensors = [layout and layout.empty() for layout in known.outputs]
                 self._add(known, tensors)
                 return tensors if known.many else next(iter(tensors), None)
         start = now()
-        value = compute()
+        value = function(*args, **kwargs)
         self.seconds += now() - start
         many = isinstance(value, (list, tuple))
         tensors = list(value) if many else [value]
@@ -141,12 +152,28 @@ class Tape:
         self._follow(step, len(step), place)
         return value
 
+    def _at_this_size(self, known: Step, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
+        """Return None for a step that has to run after all."""
+        if not self._resized:
+            return known
+        if step.op.is_view:  # Only a run tells whether it copies, and it may copy empty values.
+            return None
+        outputs = resizing.infer(known, args, kwargs) if known.outputs else ()
+        if outputs is None:
+            self.catch_up()
+        return None if outputs is None else Step(*step[:4], known.first, outputs, *known[6:])
+
     def _follow(self, step: Step, fields: int, place: int | None = None) -> bool:
         """Keep the recordings whose step agrees in its first fields. If none does, the dry run is over."""
         if not self.following:
             return False
         place, head = len(self._steps) if place is None else place, step[:fields]
-        left = [known for known in self.following if place < len(known.steps) and known.steps[place][:fields] == head]
+        running = [known for known in self.following if place < len(known.steps)]
+        left = [] if self._resized else [known for known in running if known.steps[place][:fields] == head]
+        if not left:
+            others = [known for known in running if known in self._resizable]
+            left = [known for known in others if resizing.resembles(known.steps[place], step, fields > 4)]
+            self._resized = True
         if not left:
             self.catch_up()
         self.following = left
@@ -196,7 +223,7 @@ class Tape:
         if kind is int or kind is Scalar or value is None:
             return value
         if isinstance(value, Tensor):
-            return Slot(self._slot(value))
+            return _slot_named(self._slot(value))
         if isinstance(value, (list, tuple)):
             return tuple([self._encode(item) for item in value])
         if not isinstance(value, _PLAIN):
@@ -207,6 +234,12 @@ class Tape:
         """Return the memory that the call has made and something still refers to, by its first tensor."""
         found = {slot: storage() for storage, slot in self._made.values()}
         return {slot: storage for slot in sorted(found) if (storage := found[slot]) is not None and storage.nbytes()}
+
+
+def _needs_no_run(step: Any) -> bool:
+    """Tell an assertion, an edit in place, or a step whose results have memory of their own."""
+    asserts = not torch_private.schema(step.op).returns
+    return asserts or step.written is not None or bool(step.outputs and all(base is None for base in step.bases))
 
 
 def _may_be_an_arrays(tensor: Tensor) -> bool:

@@ -15,15 +15,20 @@ class Budget:
     memory: str  # the option
     room: int  # half of what is free
     in_loop: bool
+    merges: bool = False  # The plan has merged a LoRA, and needs room for those weights too.
 
     def for_rewrites(self, weight_bytes: int) -> int:
-        return min(self.room, int(machine.SHARES[self.memory] * weight_bytes) + self._floor)
+        """A merged LoRA pays wherever it is, so only `low` holds it back."""
+        share = machine.SHARES["low" if self.memory == "low" else "high"]
+        return min(self.room, int(share * weight_bytes) + self._floor)
 
     def for_results(self, weight_bytes: int) -> int:
         return min(self.room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
 
     def for_part(self, part: Part, parts: Sequence[Part]) -> int:
         wanted = max(self._share(part.weight_bytes), self._floor // (1 if part is parts[-1] else 4))
+        if self.merges and self.memory == "default" and self.device.type == "cpu":
+            wanted += part.folded_bytes
         room = self.room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in parts)
         return min(max(wanted, int(1.05 * part.narrow_bytes)), room)
 
@@ -38,7 +43,9 @@ class Budget:
 
     @property
     def _floor(self) -> int:
-        return machine.FLOORS[self.memory if self.device.type == "cpu" else "low"]
+        floor = machine.FLOORS[self.memory if self.device.type == "cpu" else "low"]
+        lessened = self.memory == "default" and self.device.type == "cpu" and not self.in_loop
+        return int(floor * machine.FLOOR_SHARE_OUT_OF_LOOPS) if lessened else floor
 
     def _share(self, weight_bytes: int) -> int:
         wanted = machine.SHARES[self.memory] * weight_bytes

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,16 +21,15 @@ from stepfold.engines.fold import Folded, Weight
 from stepfold.engines.partition import partitioned
 from stepfold.engines.plan import Plan
 from stepfold.errors import UnavailableError, summarise
-from stepfold.graph import duplicate, placeholders, source, spec, specialise
+from stepfold.graph import duplicate, placeholders, source, spec, specialise, with_typical_sizes
 from stepfold.graph.serial import to_json
-from stepfold.passes import Rewrites
+from stepfold.passes import Rewrites, Stored
 from stepfold.passes.split import Part
 from stepfold.reports import StageReport
 
 logger = logging.getLogger("stepfold")
 
-# Fewer weights than this are rearranged before anyone wonders about the pause.
-_QUIET_BYTES = 2**26
+_MAX_LAYERS = 8192
 
 Held = dict[Hashable, int]  # the memory that an engine holds; engines share what has the same key
 
@@ -52,27 +52,40 @@ class Order:
     weights: Mapping[str, Weight]
     # Told what an engine will hold and what the stage may, once the engine has claimed the constants that it can reuse.
     make_room: Callable[[Held, int], None] = lambda held, limit: None
+    elastic: bool = False  # The torch backend is to serve all the sizes in the profile with one engine.
+
+    def sizes_served(self, part: Part, backend: str) -> str:
+        """Return one of the values of a backend's SIZES."""
+        serves = backends.get(backend).SIZES
+        return "any" if not part.dynamic else "bounded" if self.elastic and backend == "torch" else serves
 
 
 class Loader:
     def __init__(self, tally: StageReport) -> None:
         self._tally = tally
+        self._stored = defaultdict[str, Stored](lambda: LRU(_MAX_LAYERS))  # for each part's name
         self._artifacts = LRU[str, bytes](48)  # in case the store cannot be written
 
     def load(self, order: Order, part: Part, name: str) -> Loaded:
         held: Held = {}
         load = partial(self._load, order, held)
-        slow = order.plan.options.progress and part.weight_bytes > _QUIET_BYTES and backends.get(name).build is None
-        # What is stored must not depend on the caller's autocast.
-        with announce(f"{self._tally.name}: preparing its {part.name} part", slow), without_autocast():
+        with without_autocast():  # What is stored must not depend on the caller's autocast.
             engine = partitioned(load, part, name) if order.plan.options.partition else load(part, name)
         return Loaded(engine, name, held, order.profile)
+
+    def forget_stored(self) -> None:
+        """Call it when no engine is left to hold the rearranged weights."""
+        self._stored.clear()
 
     def _load(self, order: Order, held: Held, part: Part, name: str) -> Engine:
         plan, sizes, backend = order.plan, order.profile.usual, backends.get(name)
         versions = backend.probe(plan.device, plan.options.runtime)
-        graph = specialise(part.graph, sizes) if backend.SIZES == "exact" else duplicate(part.graph)
-        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.parts))
+        if (serves := order.sizes_served(part, name)) == "exact":
+            graph = specialise(part.graph, sizes)
+        else:
+            graph = with_typical_sizes(part.graph, sizes) if name == "torch" and part.dynamic else duplicate(part.graph)
+        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.parts), stored=self._stored[part.name])
+        rewrites.digests = {name: weight.digest for name, weight in order.weights.items()}
         backend.lower(graph, plan.device, rewrites)
         self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name == "step" else {})}
 
@@ -84,7 +97,7 @@ class Loader:
         held.update([(object(), total)] if backend.COPIES_WEIGHTS and copy else folded.sizes.items())
         order.make_room(held, plan.budget.for_stage(plan.parts, backend.COPIES_WEIGHTS))
 
-        bounded = backend.SIZES == "bounded" and part.dynamic
+        bounded = serves == "bounded"
         job = Job(folded, plan.device, order.profile if bounded else Profile(*[sizes] * 3), plan.options.runtime, copy)
         identity = versions, order.profile if bounded else None, copy and backend.SIZES == "bounded"
         title = f"{self._tally.name}: building its {part.name} part for {name}"

@@ -38,7 +38,9 @@ class Plan:
         device = next((item for item in devices if item.type != "cpu"), torch.device("cpu"))
         budget = Budget(device, options.memory, (machine.available(device) + held) // 2, bool(roles))
         limit, rewrites = _limit(graph), Rewrites(options.skip, budget.for_rewrites(Part("whole", graph).weight_bytes))
-        return cls(graph, roles, options, budget, rewrite(graph, merge_numbers, rewrites), rewrites.counts, limit)
+        merged = rewrite(graph, merge_numbers, rewrites)
+        budget = replace(budget, merges="merge_lora" in rewrites.counts)
+        return cls(graph, roles, options, budget, merged, rewrites.counts, limit)
 
     def with_roles(self, roles: Mapping[str, Role]) -> "Plan":
         return replace(self, roles=roles, budget=replace(self.budget, in_loop=bool(roles)))
@@ -74,6 +76,11 @@ class Plan:
         """With weights other than the expected ones an index could be out of range, which a GPU does not survive."""
         names = {str(node.target) for node in self.step.graph.nodes if node.op == "call_function"}
         return any(word in name for name in names for word in _INDEXING)
+
+    @cached_property
+    def suits_any_size(self) -> bool:
+        """Tell whether the torch backend is as fast with dynamic sizes: on the CPU, with at most a patch embedding."""
+        return self.device.type == "cpu" and sum("conv" in str(node.target) for node in self.graph.nodes) <= 1
 
     def work(self, sizes: Mapping[str, int]) -> list[int]:
         return [work(specialise(part.graph, sizes) if part.dynamic else part.graph) for part in self.parts]

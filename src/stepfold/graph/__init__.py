@@ -24,11 +24,22 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from stepfold.graph.expr import Expr, evaluate
+from stepfold.graph.function import to_function as to_function
 
 aten = torch.ops.aten
 
 # Set in a node's meta by a pass that has chosen to recompute it at each call, to save memory.
 TRANSIENT = "transient"
+
+
+class Sized(str):
+    """The name of a dynamic size, with a typical value. That serves for estimates of cost, and for nothing else."""
+
+    typical = 1
+
+
+def typical(size: Any) -> int:
+    return size if isinstance(size, int) else getattr(size, "typical", 1)
 
 
 @dataclass(frozen=True)
@@ -45,8 +56,8 @@ class Spec:
 
     @property
     def numel(self) -> int:
-        """The number of elements, counting unknown sizes as one."""
-        return math.prod(size for size in self.shape if isinstance(size, int))
+        """The number of elements, counting a dynamic size as its typical value, or else as one."""
+        return math.prod(map(typical, self.shape))
 
     @property
     def nbytes(self) -> int:
@@ -201,6 +212,17 @@ def duplicate(graph: Graph, given: Mapping[Node, str] | None = None) -> Graph:
     return extract(results(graph), given or {}, effects=filter(has_effect, graph.nodes))
 
 
+def with_typical_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """Return a copy whose sizes stay dynamic, and have these typical values."""
+    graph, names = duplicate(graph), {name: Sized(name) for name in sizes}
+    for name, size in names.items():
+        size.typical = sizes[name]
+    for node in filter(is_tensor, graph.nodes):
+        if not spec(node).static:
+            node.meta["spec"] = spec(node).reshaped(*(names.get(size, size) for size in spec(node).shape))
+    return graph
+
+
 def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """Return a copy with every dynamic size filled in."""
     graph = duplicate(graph)
@@ -212,11 +234,3 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             node.meta["spec"] = spec(node).at(sizes)
     prune(graph)
     return graph
-
-
-def to_function(graph: Graph) -> Callable[..., Sequence[Tensor]]:
-    """Compile a graph to a Python function of its placeholders. Unlike a GraphModule, it leaves no source behind."""
-    code = graph.python_code("self")
-    namespace = dict(code.globals)
-    exec(code.src[code.src.index("def forward(") :].replace("(self, ", "(", 1).replace("(self)", "()", 1), namespace)
-    return namespace.pop("forward")

@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from stepfold.graph import aten, is_tensor, is_view, spec
+from stepfold.graph import aten, is_tensor, is_view, spec, typical
 
 # A processor does about this many operations in the time it takes to read a byte from memory.
 FLOPS_PER_BYTE = 6
@@ -19,12 +19,12 @@ def flops(node: Node) -> int:
         return 0
     inputs = [spec(item) for item in node.args if isinstance(item, Node) and is_tensor(item)]
     if family in _PRODUCTS:
-        return 2 * spec(node).numel * _size(inputs[_PRODUCTS[family]].shape[-1])
+        return 2 * spec(node).numel * typical(inputs[_PRODUCTS[family]].shape[-1])
     if family in _CONVOLUTIONS or family in _TRANSPOSED:
         pixels = inputs[0] if family in _TRANSPOSED else spec(node)
-        return 2 * pixels.numel * inputs[1].numel // max(1, _size(inputs[1].shape[0]))
+        return 2 * pixels.numel * inputs[1].numel // max(1, typical(inputs[1].shape[0]))
     if family is aten.scaled_dot_product_attention:
-        return 2 * (inputs[0].numel + spec(node).numel) * _size(inputs[1].shape[-2])
+        return 2 * (inputs[0].numel + spec(node).numel) * typical(inputs[1].shape[-2])
     return 0
 
 
@@ -39,7 +39,3 @@ def node_work(node: Node) -> int:
 
 def work(graph: Graph) -> int:
     return sum(map(node_work, graph.nodes))
-
-
-def _size(size: object) -> int:
-    return size if isinstance(size, int) else 1

@@ -2,13 +2,15 @@
 
 import enum
 from collections.abc import Collection, Mapping
+from functools import lru_cache, reduce
+from operator import or_
 
 from torch.fx import Graph, Node
 
 from stepfold.graph import ancestors, aten, has_effect, is_foreign, is_tensor, is_view, source
 
 
-class Role(enum.Flag):
+class Role(enum.IntFlag):
     WEIGHTS = 0
     SIZES = enum.auto()
     CONDITIONING = enum.auto()
@@ -23,17 +25,28 @@ def label(graph: Graph, roles: Mapping[str, Role]) -> dict[Node, Role]:
     """An input with no role counts as the sample, and so does a node that has an effect or is another library's."""
     labels: dict[Node, Role] = {}
     for node in graph.nodes:
-        if node.op == "placeholder":
-            labels[node] = roles.get(str(node.target), _BY_SOURCE.get(source(node), Role.SAMPLE))
-            continue
-        labels[node] = Role.SAMPLE if node.op == "output" or has_effect(node) or is_foreign(node) else Role.WEIGHTS
-        for item in node.all_input_nodes:
-            labels[node] |= labels[item]
+        labels[node] = _union(_own_role(node, roles), *map(labels.__getitem__, node.all_input_nodes))
     return labels
 
 
+@lru_cache(maxsize=1024)
+def _union(*roles: Role) -> Role:
+    return reduce(or_, roles)
+
+
 def weights_only(graph: Graph) -> set[Node]:
-    return {node for node, role in label(graph, {}).items() if role is Role.WEIGHTS}
+    """Return the nodes that `label` would give WEIGHTS. Most passes ask, so it takes a shorter way."""
+    fixed: set[Node] = set()
+    for node in graph.nodes:
+        if fixed.issuperset(node.all_input_nodes) and _own_role(node, {}) is Role.WEIGHTS:
+            fixed.add(node)
+    return fixed
+
+
+def _own_role(node: Node, roles: Mapping[str, Role]) -> Role:
+    if node.op == "placeholder":
+        return roles.get(str(node.target), _BY_SOURCE.get(source(node), Role.SAMPLE))
+    return Role.SAMPLE if node.op == "output" or has_effect(node) or is_foreign(node) else Role.WEIGHTS
 
 
 def frontier(inside: Collection[Node], outside: Collection[Node]) -> list[Node]:

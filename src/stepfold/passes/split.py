@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from stepfold.base.tensors import text_digest
 from stepfold.graph import duplicate, extract, is_tensor, placeholders, source, spec
 from stepfold.graph.serial import to_json
-from stepfold.passes.dependence import Role, frontier, is_computed, label
+from stepfold.passes.dependence import Role, frontier, is_computed, label, weights_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,13 @@ class Part:
     @cached_property
     def weight_bytes(self) -> int:
         return sum(spec(node).nbytes for node in placeholders(self.graph) if source(node) == "weight")
+
+    @cached_property
+    def folded_bytes(self) -> int:
+        """The size of what it computes from weights alone."""
+        fixed = weights_only(self.graph)
+        folded = frontier(fixed, [node for node in self.graph.nodes if node not in fixed])
+        return sum(spec(node).nbytes for node in folded if is_computed(node))
 
     @cached_property
     def dynamic(self) -> bool:

@@ -12,6 +12,7 @@ from stepfold.base.lru import LRU
 from stepfold.capture.guards import Guards
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.recording import Recording, Values
+from stepfold.runtime.run import RouteKey, route_key
 
 # A walk takes longer than a dry run. After this many guards that never held, new ones are taken only now and then.
 _MAX_FUTILE, _RETAKE_EVERY = 3, 8
@@ -27,7 +28,7 @@ class _Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class Answer:
-    route: str
+    route: RouteKey
     values: Values  # with no inputs, and no noise
     draws: Sequence[Callable[[], Tensor]]
     learnt: Sequence[str]  # the values that the code looked at
@@ -99,7 +100,8 @@ class Answers:
             return
         tensors = list(_recipes(recording, recorder, result.tensors))
         values = recorder.values._replace(input=(), noise=())
-        answer = Answer(recording.key, values, recorder.draws, recorder.learnt, result.skeleton, result.edits, tensors)
+        route = route_key(recording, values.held)
+        answer = Answer(route, values, recorder.draws, recorder.learnt, result.skeleton, result.edits, tensors)
         answers.put(key, [answer, *[item for item in answers.get(key) or () if item.learnt != answer.learnt][:3]])
 
 

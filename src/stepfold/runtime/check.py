@@ -1,5 +1,6 @@
 """From a recording to a route: plan it, load its engines, and compare them with what the original gave."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Sequence
@@ -8,11 +9,13 @@ from functools import partial
 from weakref import WeakSet
 
 from stepfold import backends
+from stepfold.backends.cpu import spots
 from stepfold.backends.profiles import Profile
 from stepfold.base import machine
 from stepfold.base.accuracy import all_finite, check
 from stepfold.base.lru import LRU
 from stepfold.base.options import Options
+from stepfold.base.progress import announce
 from stepfold.base.tensors import text_digest
 from stepfold.base.timing import Stopwatch, race
 from stepfold.capture.pattern import Pattern, Patterns, bind
@@ -26,9 +29,9 @@ from stepfold.passes import REASSOCIATING
 from stepfold.reports import StageReport
 from stepfold.runtime import readback, trials
 from stepfold.runtime.refusals import Refusal, Refusals
-from stepfold.runtime.roles import Roles
+from stepfold.runtime.roles import LONG, Roles
 from stepfold.runtime.routes import MAX_ROUTES, Routes
-from stepfold.runtime.run import Choice, Route, Run, name_weights
+from stepfold.runtime.run import Choice, Route, Run, name_weights, route_key
 from stepfold.weights.dense import Weights
 
 logger = logging.getLogger("stepfold")
@@ -38,6 +41,13 @@ EAGER_MARGIN = (1.25, 1e-3)
 # After this many calls in a row that found no route, numbers that change are inputs; and nothing more is loaded until
 # two calls agree.
 _RESTLESS, _UNSTEADY = 2, 5
+# With fewer operations of arithmetic than this, the full check costs no more than working the shapes out does.
+MIN_WORK_TO_SPARE = 2e10
+# With less for each of a recording's steps, making a plan takes as long as running it many times.
+_LIGHT_WORK = 3e7
+# One engine serves sizes up to this many times larger or smaller than those that it was tuned for.
+_ELASTICITY = 4
+_QUIET_SECONDS = 1.5
 
 
 class Checker:
@@ -52,12 +62,17 @@ class Checker:
         self._on_triton = False
         self._last: object = None
 
+    @property
+    def _first_backend(self) -> str:
+        return self.options.first_choice if self.options.backend == "auto" else self.options.backend
+
     def check(self, recorder: Recorder, recording: Recording, roles: Roles, misses: int) -> Run | Refusal:
         """Return a run whose outputs match those of a real call, which `misses` calls with no route came before."""
         options, values = self.options, recorder.values
-        first = options.first_choice if options.backend == "auto" else options.backend
-        # A backend that takes seconds to build gets one graph for all sizes.
-        ranged = backends.get(first).SIZES != "exact" and "ranges" not in options.skip
+        first = self._first_backend
+        # One graph serves all sizes if a backend takes seconds to build, or if planning costs as much as many calls.
+        hasty = any(route.outline == recording.outline and _is_light(route) for route in self.routes.values())
+        ranged = (backends.get(first).SIZES != "exact" or hasty) and "ranges" not in options.skip
         weights = self.routes.watch(values.held)
         pattern = self._patterns.fit(
             recording, values, weights.digests, recorder.from_arguments, ranged, misses >= _RESTLESS
@@ -69,8 +84,14 @@ class Checker:
             return refusal
         if not steady:  # After each pause two calls are recorded, to see whether they agree.
             return Refusal("its weights or its operations change at every call" if misses % 2 == 0 else None)
-        if not roles.decide(recording.outline, waits=first != "torch"):
+        # A call that fills a cache is not like the next one, and to plan a long one takes time.
+        fills_cache = recorder.keeps_tensors and not misses and roles.suggest_loop and len(recording.steps) >= LONG
+        if fills_cache or not roles.decide(recording, waits=first != "torch"):
             return Refusal()
+        if recorder.following and (run := self._try_cheaply(recorder, recording, roles, pattern, weights)):
+            return run
+        recorder.catch_up()
+        self._tally.eager_ms = recorder.seconds * 1e3
         retreats: list[str] = []
         while True:
             try:
@@ -83,7 +104,7 @@ class Checker:
             else:
                 self._tally.retreats += retreats
                 return self._refusals.add(exactly, verdict, math.inf) if isinstance(verdict, Refusal) else verdict
-            self.routes.discard(recording.key)
+            self.routes.discard(route_key(recording, values.held))
             if differs and not all_finite(recorder.outputs):
                 self.options = options
                 return Refusal("the original gave infinities or NaNs, so there is nothing to check against")
@@ -99,24 +120,85 @@ class Checker:
         if machine.is_exhausted(error) and self.options.memory != "low":
             self._tally.retreats.append(self._retreat(summarise(error), True, False))
 
+    def vouches(self, route: Route) -> bool:
+        """Tell whether a route lets its operations do with spot checks at other sizes."""
+        on_kernels = route.plan.device.type == "cpu" and all(item.backend == "torch" for item in route.engines)
+        sound = route.finite and route.plan.options is self.options and route not in self.doubted
+        return on_kernels and sound and (sum(route.work) >= MIN_WORK_TO_SPARE or _is_light(route))
+
+    def _try_cheaply(
+        self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern, weights: Weights
+    ) -> Run | None:
+        """Check a new size of operations that have passed with these weights. The original does no arithmetic."""
+        alike = (route for route in self.routes.values() if route.outline == recording.outline and self.vouches(route))
+        known = next((route for route in alike if (route.weights, route.pattern) == (weights, pattern)), None)
+        if not known or known.plan.roles != roles.current or self.routes.get(route_key(recording, weights.tensors)):
+            return None
+        try:
+            _, route = self._prepare(recorder, recording, roles, pattern, weights)
+            if route.merged != known.merged or any(choice.backend != "torch" for choice in route.choices):
+                return None
+            seconds = known.eager_seconds * sum(route.work) / sum(known.work)
+            run = (route := replace(route, finite=True, eager_seconds=seconds)).start(recorder.call, recorder.values)
+            assert run
+            with spots.checking():
+                actual, run.checked = run.outputs(recall=False), True
+            kinds = [[(item.shape, item.dtype) for item in tensors] for tensors in (actual, recorder.outputs)]
+            if kinds[0] != kinds[1] or not all_finite(actual):
+                raise MismatchError("the engine's results are not finite, or have other shapes than the original's")
+        except Exception as error:  # The full check meets it again, and retreats.
+            logger.info("%s gets a full check at a new size: %s", self._tally.name, summarise(error))
+            for table in self.routes.kept.parts.values():
+                table.clear()
+            return None
+        self._tally.checks += 1
+        self._tally.spot_checks += 1
+        self.routes.add(route)
+        return run
+
+    def _prepare(
+        self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern, weights: Weights
+    ) -> tuple[Order, Route]:
+        """Return a route that has not been checked."""
+        scalars, self._trying = recorder.values.scalars, ()
+        title = f"{self._tally.name}: preparing its engines"
+        with announce(title, self.options.progress, _QUIET_SECONDS), contextlib.ExitStack() as pause:
+            pause.enter_context(machine.collector_paused())
+            plan, numbers = self._plan(recording, scalars, roles, pattern), pattern.numbers(scalars) or {}
+            sizes = (pattern.sizes and bind(pattern.sizes, recording.sizes)) or {}
+            merged = {name: numbers[name] for name in plan.merged}
+            twin = next((route for route in self.routes.values() if route.plan is plan), None)
+            elastic = bool(sizes) and self._first_backend == "torch"
+            profile = Profile.near(sizes, _ELASTICITY) if elastic else Profile.scaled(sizes, dict(pattern.degrees))
+            order = Order(plan, profile, name_weights(pattern, weights, merged), elastic=elastic)
+            self._trying = choices = [
+                self._choices.get(part.key) or self._choices.put(part.key, trials.recall(plan, part))
+                for part in plan.parts
+            ]
+            if any(backends.get(choice.backend).build for choice in choices):  # A build can take minutes.
+                pause.close()
+            self._on_triton = plan.device.type == "cuda" and any(choice.backend == "torch" for choice in choices)
+            way = recording.outline, route_key(recording, weights.tensors)[1]
+            engines = self.routes.engines(order, choices, way, (weights, *merged.values()))
+            rest = (
+                choices,
+                self.routes.kept,
+                twin.work if twin and elastic else plan.work(sizes),
+                False,
+                recorder.seconds,
+            )
+            return order, Route(recording, pattern, plan, sizes, weights, merged, engines, *rest)
+
     def _try(
         self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern, weights: Weights
     ) -> Run | Refusal:
-        call, values, expected, self._trying = recorder.call, recorder.values, recorder.outputs, ()
-        plan, numbers = self._plan(recording, values.scalars, roles, pattern), pattern.numbers(values.scalars) or {}
-        sizes = (pattern.sizes and bind(pattern.sizes, recording.sizes)) or {}
-        merged = {name: numbers[name] for name in plan.merged}
-        order = Order(plan, Profile.scaled(sizes, dict(pattern.degrees)), name_weights(pattern, weights, merged))
-        self._trying = choices = [
-            self._choices.get(part.key) or self._choices.put(part.key, trials.recall(plan, part)) for part in plan.parts
-        ]
-        self._on_triton = plan.device.type == "cuda" and any(choice.backend == "torch" for choice in choices)
+        call, values, expected = recorder.call, recorder.values, recorder.outputs
+        order, route = self._prepare(recorder, recording, roles, pattern, weights)
+        plan, choices = route.plan, route.choices
         # Looking for overflow makes the host wait, and torch's own GPU kernels overflow only where the original does.
         trusted = choices[-1].backend in ("torch", "inductor") and any(map(readback.is_remote, expected))
-        rest = choices, self.routes.kept, plan.work(sizes), not trusted and all_finite(expected), recorder.seconds
+        route = replace(route, finite=not trusted and all_finite(expected))
         while True:
-            engines = self.routes.engines(order, choices, recording.outline, (weights, *merged.values()))
-            route = Route(recording, pattern, plan, sizes, weights, merged, engines, *rest)
             run = route.start(call, values)
             assert run
             with Stopwatch(call.tensors) as watch:
@@ -124,10 +206,14 @@ class Checker:
             if (trial := next(trials.worthwhile(route, self.horizon), None)) is None:
                 break
             trials.hold(run, *trial, partial(self.routes.loader.load, order, plan.parts[trial[0]], trial[1]))
+            route = replace(route, engines=self.routes.engines(order, choices, route.way, route.version))
         self._tally.checks += 1
         self._tally.error = max(self._tally.error or 0.0, check(actual, expected, plan.limit))
 
         # Calls on a GPU return before their work is done, so this is the only time that it is measured.
+        if self.options.backend == "auto" and is_slower(watch.seconds, recorder.seconds):
+            with Stopwatch(call.tensors) as watch:  # A first run may have loaded kernels.
+                run.outputs(recall=False)
         doubtful = is_slower(watch.seconds, recorder.seconds) or choices[-1].fastest == math.inf
         if self.options.backend == "auto" and doubtful:
             eager, engine = race(
@@ -135,7 +221,7 @@ class Checker:
             )
             choices[-1].count(engine)
             if is_slower(engine, eager):
-                self.routes.discard(recording.key)
+                self.routes.discard(route_key(recording, values.held))
                 return Refusal(f"it takes {eager * 1e3:.1f} ms, and the engine {engine * 1e3:.1f} ms")
         self.routes.add(route)
         return run
@@ -156,6 +242,7 @@ class Checker:
         if exhausted and options.memory != "low":
             self.options, action = replace(options, memory="low"), "changed to memory='low'"
             self.routes.drop(self.routes.values())
+            self.routes.loader.forget_stored()
         elif used & REASSOCIATING:
             self.options = replace(options, skip=options.skip | REASSOCIATING)
             action = f"gave up {' and '.join(sorted(used & REASSOCIATING))}"
@@ -171,6 +258,12 @@ class Checker:
             return ""
         logger.info("%s %s: %s", self._tally.name, action, reason)
         return f"{action}: {reason}"
+
+
+def _is_light(route: Route) -> bool:
+    """Tell a long recording of small products, as a deep and narrow transformer makes."""
+    steps = len(route.recording.steps)
+    return steps >= LONG and sum(route.work) < _LIGHT_WORK * steps and route.plan.suits_any_size
 
 
 def is_slower(seconds: float, eager: float) -> bool:

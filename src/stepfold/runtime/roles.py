@@ -7,6 +7,7 @@ from itertools import pairwise
 from stepfold.base.calls import Call
 from stepfold.base.options import Options
 from stepfold.base.tensors import text_digest
+from stepfold.capture.recording import Recording
 from stepfold.passes.dependence import Role
 from stepfold.runtime import readback
 from stepfold.runtime.run import Route
@@ -15,6 +16,8 @@ from stepfold.runtime.run import Route
 CALLS_TO_LEARN = 3
 WINDOW = 16
 _MAX_REVISIONS = 4
+# A recording with this many steps starts from a guess, since a second plan would be felt.
+LONG = 1500
 # New roles must save this share of a step to be worth another plan.
 _WORTH_REVISING = 0.02
 
@@ -27,10 +30,11 @@ class Roles:
         # A timestep is one number, or one for each item of the batch.
         self._scalar = [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
         self._remote = list(map(readback.is_remote, call.tensors))
-        self._suggests_loop = (any(self._scalar) or bool(call.numbers)) and not all(self._scalar)
+        self.suggest_loop = (any(self._scalar) or bool(call.numbers)) and not all(self._scalar)
         self._open = fixed is None and len(call.tensors) > 1 and "reuse" not in options.skip
         self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)
         self._count = self._revisions = 0
+        self._guessed = False  # The current roles have not been observed.
         self._proposed: Mapping[str, Role] | None = None
         self._rejected: Mapping[str, Role] | None = None
 
@@ -41,17 +45,23 @@ class Roles:
             # Reading a GPU's tensors makes the host wait, so their roles are settled by the first calls.
             self._open = self._revisions < _MAX_REVISIONS and not (self._count > WINDOW and any(self._remote))
 
-    def decide(self, outline: str, waits: bool) -> bool:
+    def decide(self, recording: Recording, waits: bool) -> bool:
         """Choose roles for a first plan. Where a second would mean a second build, `waits` for a loop to show them."""
+        outline, may_loop = recording.outline, self._open and self.suggest_loop and self._count < CALLS_TO_LEARN
         if self.current is None and (saved := self._store.get_json(text_digest("roles", outline))) is not None:
             self.current = {name: Role(value) for name, value in saved.items()}
-        if self.current is None and not (waits and self._open and self._suggests_loop and self._count < CALLS_TO_LEARN):
+        if self.current is None and may_loop and not waits and len(recording.steps) >= LONG:
+            # Denoisers take their sample first.
+            guess = {i: Role.TIMESTEP if scalar else Role.CONDITIONING for i, scalar in enumerate(self._scalar) if i}
+            hoisted = {i: role for i, role in guess.items() if not (self._scalar[i] and self._remote[i])}
+            self.current, self._guessed = {f"input_{i}": role for i, role in hoisted.items()}, True
+        if self.current is None and not (waits and may_loop):
             self._adopt(self._observed() or {}, outline)
         return self.current is not None
 
     def review(self, route: Route) -> None:
         """Now and then, see whether the latest calls show a better way to cut the graph."""
-        first = self._count == CALLS_TO_LEARN and not self.current
+        first = self._count == CALLS_TO_LEARN and (self._guessed or not self.current)
         if not self._open or not (first or self._count % (WINDOW // 2) == 0):
             return
         previous, roles = self._proposed, self._observed()
@@ -59,7 +69,10 @@ class Roles:
         if roles is None or roles == self.current or not (first or roles == previous) or roles == self._rejected:
             return
         now, then = (plan.work_per_step(roles, route.sizes) for plan in (route.plan, route.plan.with_roles(roles)))
-        if then >= (1 if first and self._suggests_loop else 1 - _WORTH_REVISING) * now:
+        # An input that was wrongly taken for conditioning would be hashed, and its results kept, at every step.
+        misled = self._guessed and any(name not in roles for name in self.current or ())
+        keen, self._guessed = first and self.suggest_loop and not self._guessed, False
+        if then >= (1 if keen else 1 - _WORTH_REVISING) * now and not misled:
             self._rejected = roles
         else:
             self._revisions += 1

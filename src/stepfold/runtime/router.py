@@ -5,7 +5,7 @@
 3. Otherwise it runs for real, and the check makes a route from its recording.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,7 @@ from stepfold.runtime.answers import Answer, Answers
 from stepfold.runtime.check import Checker, is_slower
 from stepfold.runtime.refusals import Refusal, Refusals
 from stepfold.runtime.roles import Roles
-from stepfold.runtime.run import Route, Run
+from stepfold.runtime.run import Route, Run, route_key
 from stepfold.runtime.ways import Ways
 
 # A stage with fewer tensors is looked over in less time than an early start takes to arrange.
@@ -49,7 +49,8 @@ class Attempt:
     key: Hashable  # with its numbers and objects too
     roles: Roles
     holding: Sequence[Guards]  # before it runs
-    routes: Sequence[Route]  # that it may turn out to follow
+    known: Sequence[Recording] = ()  # the routes' that it may turn out to follow
+    resizable: Collection[Recording] = ()  # those that it may follow at other sizes
 
 
 class Router:
@@ -91,16 +92,18 @@ class Router:
                 run.start_early()
             if guards.hold() and (not answer.learnt or route.recording.tells(values, answer.learnt)):
                 if not self._is_current(route, roles):
-                    return Attempt(call, kind, key, roles, [guards], ())
+                    return Attempt(call, kind, key, roles, [guards])
                 if run := run or route.start(call, values, answer.draws):
                     self._misses.discard(kind)
                     self._slow = 0
                     return run, answer
         if refusal := self._refusals.find(kind, key) or self._obstacle(call):
             return refusal
-        inputs = [layout[:2] for layout in layouts]
-        routes = [route for route in self.routes.values() if route.recording.inputs == inputs and not self.audit]
-        return Attempt(call, kind, key, roles, self._answers.holding(call), routes)
+        inputs, routes = [layout[:2] for layout in layouts], [] if self.audit else self.routes.values()
+        resizable = [route.recording for route in routes if self.checker.vouches(route)]
+        known = [route.recording for route in routes if route.recording.inputs == inputs]
+        known = known or list({recording.outline: recording for recording in resizable}.values())
+        return Attempt(call, kind, key, roles, self._answers.holding(call), known, set(resizable))
 
     def conclude(
         self, attempt: Attempt, recorder: Recorder, value: Any, roots: list[Any], repeats: bool
@@ -178,7 +181,7 @@ class Router:
 
     def _follow(self, attempt: Attempt, recorder: Recorder, recording: Recording) -> Run | Refusal | None:
         """Return a run for a call that has kept to a route's recording."""
-        route = self.routes.get(recording.key) if recorder.following else None
+        route = self.routes.get(route_key(recording, recorder.values.held)) if recorder.following else None
         run = route and route.start(attempt.call, recorder.values)
         if not (route and run and self._is_current(route, attempt.roles)):
             return None
@@ -192,10 +195,15 @@ class Router:
         return run
 
     def _check(self, attempt: Attempt, recorder: Recorder, recording: Recording) -> Run | Refusal:
-        recorder.catch_up()
-        misses, known = self._misses.get(attempt.kind) or 0, getattr(self.routes.get(recording.key), "plan", None)
+        misses, known = (
+            self._misses.get(attempt.kind) or 0,
+            getattr(self.routes.get(route_key(recording, recorder.values.held)), "plan", None),
+        )
         self._misses.put(attempt.kind, misses + (not self.audit))
-        self._tally.eager_ms = recorder.seconds * 1e3
+        # Guards let replaced layers go, but not every stage has them.
+        present = set(map(id, (*self._module.parameters(), *recorder.values.held)))
+        alike = [route for route in self.routes.values() if route.outline == recording.outline]
+        self.routes.drop(route for route in alike if not present.issuperset(map(id, route.parameters)))
         verdict = self.checker.check(recorder, recording, attempt.roles, misses)
         self.preparations += verdict == Refusal() or (isinstance(verdict, Run) and verdict.route.plan is not known)
         return verdict

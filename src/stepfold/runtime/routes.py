@@ -11,16 +11,15 @@ from stepfold.base import machine
 from stepfold.base.lru import LRU
 from stepfold.engines.load import Held, Loaded, Loader, Order
 from stepfold.reports import StageReport
-from stepfold.runtime.run import Choice, Kept, Route
+from stepfold.runtime.run import Choice, Kept, Route, RouteKey
 from stepfold.weights.dense import Weights
 
 # On a GPU each route holds a CUDA graph's buffers. Elsewhere its own size counts, which goes with its operations.
 MAX_ROUTES, MAX_GPU_ROUTES, _MAX_OPERATIONS = 256, 16, 100_000
+_OTHER_WAYS = 2
 
 
-class Routes(LRU[str, Route]):
-    """By the key of their recordings."""
-
+class Routes(LRU[RouteKey, Route]):
     def __init__(self, tally: StageReport) -> None:
         super().__init__(MAX_ROUTES, _MAX_OPERATIONS)
         self.loader, self.kept, self._tally = Loader(tally), Kept(), tally
@@ -32,12 +31,12 @@ class Routes(LRU[str, Route]):
 
     def add(self, route: Route) -> None:
         least = 1 if route.plan.device.type == "cpu" else _MAX_OPERATIONS // MAX_GPU_ROUTES
-        self.put(route.recording.key, route, max(least, min(len(route.recording.steps), _MAX_OPERATIONS // 4)))
+        self.put(route.key, route, max(least, min(len(route.recording.steps), _MAX_OPERATIONS // 4)))
 
     def drop(self, routes: Iterable[Route]) -> None:
         """Remove routes whose weights are out of date, and with them every kept result."""
         for route in list(routes):
-            self.discard(route.recording.key)
+            self.discard(route.key)
             for table in self.kept.parts.values():
                 table.clear()
 
@@ -48,7 +47,7 @@ class Routes(LRU[str, Route]):
         return next(same, None) or Weights(list(tensors))
 
     def engines(
-        self, order: Order, choices: Sequence[Choice], outline: str, version: tuple[Hashable, ...]
+        self, order: Order, choices: Sequence[Choice], way: Hashable, version: tuple[Hashable, ...]
     ) -> tuple[Loaded, ...]:
         """Return an engine for each part of a plan. `version` is the weights' watch, then the merged numbers."""
         plan, sizes, found, loads = order.plan, order.profile.usual, list[Loaded](), False
@@ -58,15 +57,18 @@ class Routes(LRU[str, Route]):
             self.drop(
                 route
                 for route in self.values()
-                if route.weights in stale or (route.outline == outline and route.version != version)
+                if route.weights in stale or (route.way == way and route.version != version)
             )
+            # A stage that is called in several ways has room for each.
+            others = {route.way: route for route in self.values() if route.way != way}
+            limit += sum(map(_allowance, list(others.values())[-_OTHER_WAYS:]))
             for route in self.values():
                 if self._bytes_with(incoming, found) > limit:
-                    self.discard(route.recording.key)
+                    self.discard(route.key)
 
         # The step goes first: it has the most constants to take over from engines for older weights.
         for part, choice in zip(reversed(plan.parts), reversed(choices), strict=True):
-            serves = backends.get(choice.backend).SIZES if part.dynamic else "any"
+            serves = order.sizes_served(part, choice.backend)
             settings = plan.options.memory, plan.options.skip, machine.describe(plan.device)
             key = part.key, choice.backend, tuple(sizes.values()) if serves == "exact" else (), settings, version
             loaded = self._loaded.get(key)
@@ -80,3 +82,8 @@ class Routes(LRU[str, Route]):
     def _bytes_with(self, incoming: Held, more: Sequence[Loaded] = ()) -> int:
         engines = {*more, *(item for route in self.values() for item in route.engines)}
         return sum(({key: size for item in engines for key, size in item.held.items()} | incoming).values())
+
+
+def _allowance(route: Route) -> int:
+    copies = any(backends.get(item.backend).COPIES_WEIGHTS for item in route.engines)
+    return route.plan.budget.for_stage(route.plan.parts, copies)

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import is_
 
 import torch
@@ -27,6 +28,8 @@ from stepfold.weights.dense import Weights
 PATIENCE = 32
 _SHORT_SECONDS = 3e-4
 _AS_IT_IS = contextlib.nullcontext()
+
+RouteKey = tuple[str, int]
 
 
 @dataclass
@@ -74,6 +77,15 @@ class Route:
     @property
     def outline(self) -> str:
         return self.recording.outline
+
+    @cached_property
+    def key(self) -> RouteKey:
+        return route_key(self.recording, self.weights.tensors)
+
+    @property
+    def way(self) -> Hashable:
+        """What its routes for other sizes share."""
+        return self.outline, self.key[1]
 
     @property
     def version(self) -> tuple[Hashable, ...]:
@@ -222,6 +234,11 @@ class Run:
         values = self.engines[place](*self.inputs(place))
         self.route.choices[place].count(math.inf if self._remote else now() - start)
         return values
+
+
+def route_key(recording: Recording, held: Sequence[Tensor]) -> RouteKey:
+    """The same operations on other layers, such as another LoRA's, have a route of their own."""
+    return recording.key, hash(tuple([id(tensor) for tensor in held if isinstance(tensor, torch.nn.Parameter)]))
 
 
 def number_tensor(value: float) -> Tensor:

@@ -197,7 +197,7 @@ class Stage(Wrapper):
 
     def _record(self, router: Router, attempt: Attempt) -> Any:
         """Run the Python. Its value is the call's, with an engine's numbers in it if there is one."""
-        recorder, inner = Recorder(attempt.call, [route.recording for route in attempt.routes]), dict[Stage, int]()
+        recorder, inner = Recorder(attempt.call, attempt.known, attempt.resizable), dict[Stage, int]()
         try:
             try:
                 context.inner = inner

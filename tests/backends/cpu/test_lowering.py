@@ -142,8 +142,8 @@ def test_a_layer_that_runs_many_times_is_packed_once_within_the_budget(monkeypat
         return x
 
     module = Formula(loop, (512, 512))
-    monkeypatch.setitem(machine.FLOORS, "default", 2**21)
-    fast, reference = pair(module, backend="torch")
+    monkeypatch.setitem(machine.FLOORS, "high", 2**21)
+    fast, reference = pair(module, backend="torch", memory="high")
     x = torch.randn(18, 512)
     assert error(fast(x), reference(x)) < 2e-5
     assert 2**20 <= only(fast).extra_bytes < 1.2 * 2**20

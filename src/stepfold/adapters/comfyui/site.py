@@ -53,7 +53,7 @@ class _Stage(Stage):
         standard = self._standard.applied(recorder) if self._standard else contextlib.nullcontext()
         watched = self._bystanders.watched(self._network.aside.options, recorder.profile)
         # The layers count their calls, which tells a loop over frames. A call that follows a recording is none.
-        with standard, watched, self._with_layers(not recorder.following):
+        with standard, watched, self._with_layers(not recorder.has_known_shapes):
             return super()._run_recorded(recorder)
 
     def _run_original(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

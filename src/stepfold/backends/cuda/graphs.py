@@ -1,6 +1,5 @@
 """Run an engine of torch operations as a CUDA graph: one for each set of shapes, all in their lane's pool."""
 
-import gc
 import logging
 import threading
 import weakref
@@ -18,7 +17,7 @@ from stepfold.backends.cuda.choice import remembering
 from stepfold.backends.tracing import hiding_warnings
 from stepfold.base.lane import Lane
 from stepfold.base.lru import LRU
-from stepfold.base.machine import fork_safe_lock
+from stepfold.base.machine import collector_paused, fork_safe_lock
 from stepfold.base.torch_private import storage_address
 from stepfold.errors import summarise
 from stepfold.graph import aten, has_effect, is_tensor, placeholders, source, spec
@@ -151,11 +150,11 @@ def _waits(run: Callable[[], object]) -> bool:
 
 
 def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | None":
-    graph, sibling, collecting = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None), gc.isenabled()
+    graph, sibling = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None)
     pool = sibling.pool() if sibling else None
     try:
-        gc.disable()  # Freeing another graph is not allowed during a capture.
-        with torch.cuda.graph(graph, pool, lane.stream, capture_error_mode="thread_local"):
+        # Freeing another graph is not allowed during a capture.
+        with collector_paused(), torch.cuda.graph(graph, pool, lane.stream, capture_error_mode="thread_local"):
             run()
     except RuntimeError as error:
         logging.getLogger("stepfold").info("An engine runs without a CUDA graph: %s", summarise(error))
@@ -165,9 +164,6 @@ def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | Non
         with torch.cuda.graph(torch.cuda.CUDAGraph(), None, lane.stream, capture_error_mode="thread_local"):
             torch.zeros(1, device=lane.device)
         return None
-    finally:
-        if collecting:
-            gc.enable()
     lane.graphs.add(graph)
     return graph
 

@@ -12,6 +12,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.kernels.epilogue import describe
@@ -61,6 +62,8 @@ _LOUD, _FAINT = 2.0**16, 2.0**-22
 # A tap restored from stored kernels that is this much smaller than its kernel's largest is the rounding of a zero.
 _TAP_NOISE = 2.0**-19
 
+_samples = WeakIdKeyDictionary()
+
 
 def store_kernels(weight: Tensor, index: int) -> Tensor:
     """Transform (outputs, inputs, 3, 3) kernels, in multiples of LANES, to (panels, points, inputs, PANEL)."""
@@ -69,7 +72,14 @@ def store_kernels(weight: Tensor, index: int) -> Tensor:
     weight, threads = weight.contiguous(), torch.get_num_threads()
     scratch = buffers.empty((threads, 9 * _CHUNK * PANEL))
     _store_kernels(threads, index, SCHEMES[index].points, at(weight), outputs, inputs, at(stored), at(scratch))
+    _samples[stored] = sample_kernels(weight, False)
     return stored
+
+
+def sample_kernels(weight: Tensor, stored: bool) -> tuple[list[int], Tensor]:
+    """Return a few output channels, and their kernels as they were before any transform."""
+    channels = [0, len(weight) // 2, len(weight) - 1]
+    return _samples[weight] if stored else (channels, weight[channels])
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""Passes that put stepfold's CPU kernels in place of ATen's, in a graph of static shapes."""
+"""Passes that put stepfold's CPU kernels in place of ATen's. A dynamic size needs a typical value."""
 
 from torch.fx import Graph
 
@@ -12,16 +12,20 @@ from stepfold.backends.cpu.lowering.sharing import share_batch_halves
 from stepfold.graph.cost import flops
 from stepfold.passes import Rewrites
 from stepfold.passes.projections import fuse_projections
+from stepfold.passes.split import Part
 
 # With more rows than this, a wider product is no faster than several narrow ones.
 _FUSED_ROWS = 512
+_FUSED_SHARE = 0.8
 
 
 def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
     if sum(map(flops, graph.nodes)) < MIN_FLOPS:
         return
     layers: list[Layer] = []
-    rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)
+    # Joined weights differ from size to size, and gain less than most other uses of memory.
+    if rewrites.budget >= _FUSED_SHARE * Part("step", graph).weight_bytes:
+        rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)
     rewrites.apply("epilogue", split_gated, graph)
     rewrites.apply("norms", lower_group_norms, graph)
     rewrites.apply("norms", lower_layer_norms, graph)
@@ -29,7 +33,7 @@ def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("convolution", lower_convolutions, graph, layers, rewrites.skip)
     rewrites.apply("linear", lower_linears, graph, layers, "strassen" not in rewrites.skip)
     rewrites.apply("linear", lower_kept_products, graph)
-    rewrites.counts.update(choose_forms(graph, layers, rewrites.budget))
+    rewrites.counts.update(choose_forms(graph, layers, rewrites))
     rewrites.apply("attention", lower_attention, graph, "prune_keys" not in rewrites.skip)
     rewrites.apply("epilogue", fuse_epilogues, graph)
     rewrites.apply("share_batch", share_batch_halves, graph)

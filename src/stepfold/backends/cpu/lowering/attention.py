@@ -5,7 +5,7 @@ from torch.fx import Graph
 
 from stepfold.backends.cpu.kernels.attention import attend
 from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, is_plain, nodes_calling
-from stepfold.graph import arguments, aten, calls, emit, is_random, spec, substitute
+from stepfold.graph import arguments, aten, calls, emit, is_random, spec, substitute, typical
 from stepfold.graph.cost import flops
 
 # With fewer, gathering the keys costs more than the kernel gains.
@@ -20,15 +20,19 @@ def lower_attention(graph: Graph, prune: bool) -> int:
         if not is_plain(*tensors) or given["is_causal"] or is_random(node) or flops(node) < MIN_FLOPS:
             continue
         query, key, value = (spec(item).shape for item in tensors)
-        if {len(query), len(key), len(value)} != {4} or key[:3] != value[:3] or key[0] != query[0] or query[1] % key[1]:
+        if {len(query), len(key), len(value)} != {4} or key[:3] != value[:3] or key[0] != query[0]:
             continue
-        if query[2] < _MIN_QUERIES:
+        if {type(query[1]), type(key[1])} != {int} or query[1] % key[1] or typical(query[2]) < _MIN_QUERIES:
             continue
         if calls(mask, aten.expand.default):
             mask = mask.args[0]
         if mask is not None:
             like = spec(mask)
-            if not like.static or like.shape[-2:-1] not in ((), (1,)) or like.dtype not in (torch.bool, torch.float32):
+            if (
+                None in like.shape
+                or like.shape[-2:-1] not in ((), (1,))
+                or like.dtype not in (torch.bool, torch.float32)
+            ):
                 continue
         scale = query[3] ** -0.5 if given["scale"] is None else given["scale"]
         substitute(node, emit(node, attend, *tensors, mask, scale, prune, like=spec(node)))

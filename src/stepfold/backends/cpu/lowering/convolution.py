@@ -20,7 +20,7 @@ from stepfold.backends.cpu.lowering.layers import (
     Form,
     Layer,
     dense,
-    is_plain,
+    is_static,
     nodes_calling,
     padded,
     permuted,
@@ -112,7 +112,7 @@ def _candidates(graph: Graph, size: int) -> Iterator[tuple[Node, dict[str, Any]]
         given = arguments(node)
         given |= {name: per_axis(given[name], 2) for name in ("stride", "padding", "dilation")}
         if (
-            is_plain(node, given["input"], given["weight"], given["bias"])
+            is_static(node, given["input"], given["weight"], given["bias"])
             and given["weight"] in fixed
             and len(spec(node).shape) == 4
             and spec(given["weight"]).shape[2:] == (size, size)

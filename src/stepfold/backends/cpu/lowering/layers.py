@@ -1,7 +1,8 @@
 """Each layer can run in several forms, which trade memory for time. Choose the fastest set that fits the budget."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels.simd import LANES
-from stepfold.graph import TRANSIENT, aten, emit, is_tensor, prune, spec
+from stepfold.graph import TRANSIENT, Sized, ancestors, aten, emit, is_tensor, prune, spec
 from stepfold.graph.cost import FLOPS_PER_BYTE
+from stepfold.passes import Rewrites
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 
 # Below this, a kernel's launch costs as much as it saves.
@@ -30,6 +32,7 @@ class Form:
     shape: tuple[int, ...] = ()  # of the rearranged weight
     nbytes: int = 0
     transient: bool = False
+    key: Any = None  # among the stored weights
 
 
 @dataclass
@@ -38,23 +41,26 @@ class Layer:
     forms: list[Form]
 
 
-def choose_forms(graph: Graph, layers: list[Layer], budget: int) -> Counter[str]:
-    """Put a price on memory, raise it until the cheapest forms fit, and apply them."""
+def choose_forms(graph: Graph, layers: list[Layer], rewrites: Rewrites) -> Counter[str]:
+    """Put a price on memory, raise it until the cheapest forms fit, and apply them. What is stored already is free."""
     fixed, kernels = weights_only(graph), {layer.node for layer in layers}
     others = frontier(fixed, [node for node in graph.nodes if node not in fixed and node not in kernels])
-    budget = int(0.99 * budget) - sum(spec(node).nbytes for node in others if is_computed(node))
+    budget = int(0.99 * rewrites.budget) - sum(spec(node).nbytes for node in others if is_computed(node))
+    present = set(rewrites.digests.values())
+    stored = {key: nbytes for key, nbytes in rewrites.stored.items() if key[0] <= present}
+    budget -= sum(stored.values())
     # The steps of a loop run the same layer. It takes its memory once, and saves time at each.
     alike: dict[Any, list[Layer]] = defaultdict(list)
     for layer in layers:
         alike[layer.node.args[1], repr(layer.forms)].append(layer)
     groups = [sorted(group, key=lambda layer: layer.node) for group in alike.values()]
-    options = [_with_memory(group[0], len(group)) for group in groups]
+    options = [_with_memory(group[0], len(group), rewrites.digests, stored) for group in groups]
 
     def cheapest(price: float) -> list[Form]:
         return [min(forms, key=lambda form: form.cost + price * form.nbytes) for forms in options]
 
     low, high = 1e-3, 1e6
-    for _ in range(24):
+    for _ in range(24 if sum(form.nbytes for form in cheapest(low)) > budget else 0):
         price = (low * high) ** 0.5
         low, high = (low, price) if sum(form.nbytes for form in cheapest(price)) <= budget else (price, high)
     # Layers that are alike tie at the final price. As many of them as fit take the faster form.
@@ -65,20 +71,24 @@ def choose_forms(graph: Graph, layers: list[Layer], budget: int) -> Counter[str]
             chosen[i], spare = faster, spare - extra
     for group, form in zip(groups, chosen, strict=True):
         nodes = [layer.node for layer in group]
+        if form.nbytes:
+            rewrites.stored.put(form.key, form.nbytes)
         for sharing in [[node] for node in nodes] if form.transient else [nodes]:
             _apply(sharing, form)
     prune(graph)
     return Counter(label for form in chosen for label in form.labels)
 
 
-def _with_memory(layer: Layer, runs: int) -> list[Form]:
-    """Say what each form keeps, and offer each that keeps anything without keeping it too."""
+def _with_memory(layer: Layer, runs: int, digests: Mapping[str, Hashable], stored: Collection[Any]) -> list[Form]:
+    """Say what each form adds to the memory, and offer each that keeps anything without keeping it too."""
     weight: Any = layer.node.args[1]
-    forms = []
+    steps, forms = sorted(ancestors([weight])), []
+    made_from = frozenset(digests.get(str(node.target)) for node in steps if node.op == "placeholder")
+    recipe = [(node.target, *(x for x in node.args if not isinstance(x, Node | list))) for node in steps if node.args]
+    own = spec(weight).nbytes if is_computed(weight) or is_strided(weight) else 0
     for form in layer.forms:
-        own = spec(weight).nbytes if is_computed(weight) or is_strided(weight) else 0
-        nbytes = spec(weight).reshaped(*form.shape).nbytes if form.prepare else own
-        forms.append(replace(form, cost=runs * form.cost, nbytes=nbytes))
+        nbytes, key = 4 * math.prod(form.shape) if form.prepare else own, (made_from, repr((recipe, form.prepare)))
+        forms.append(replace(form, cost=runs * form.cost, nbytes=0 if key in stored else nbytes, key=key))
         if nbytes:
             forms.append(replace(form, cost=runs * (form.cost + _REMAKE * max(nbytes, own)), transient=True))
     return forms
@@ -107,9 +117,20 @@ def is_strided(weight: Node) -> bool:
 
 
 def is_plain(*values: Any) -> bool:
-    """Tell whether each value is absent, or a non-empty fp32 CPU tensor of known shape."""
+    """Tell whether each value is absent, or a non-empty fp32 CPU tensor whose last size is static."""
     specs = [spec(value) if is_tensor(value) else None for value in values if value is not None]
-    return all(s and s.static and s.numel and s.dtype is torch.float32 and s.device.type == "cpu" for s in specs)
+    return all(
+        s and _is_sized(s.shape) and s.numel and s.dtype is torch.float32 and s.device.type == "cpu" for s in specs
+    )
+
+
+def is_static(*values: Any) -> bool:
+    """Tell whether each value is plain, and none of its sizes is dynamic."""
+    return is_plain(*values) and all(spec(value).static for value in values if value is not None)
+
+
+def _is_sized(shape: Sequence[Any]) -> bool:
+    return all(isinstance(size, int | Sized) for size in shape) and not any(isinstance(x, Sized) for x in shape[-1:])
 
 
 def round_up(size: int, multiple: int = LANES) -> int:
@@ -143,5 +164,6 @@ def permuted(before: Node, node: Node, order: Sequence[int]) -> Node:
 
 def nodes_calling(graph: Graph, target: Callable[..., Any]) -> list[Any]:
     """Return the calls of a target that depend on more than weights."""
-    fixed = weights_only(graph)
-    return [node for node in graph.find_nodes(op="call_function", target=target) if node not in fixed]
+    found = graph.find_nodes(op="call_function", target=target)
+    fixed = weights_only(graph) if found else ()
+    return [node for node in found if node not in fixed]

@@ -11,6 +11,7 @@ from stepfold.backends.cpu.lowering.layers import (
     Layer,
     dense,
     is_plain,
+    is_static,
     nodes_calling,
     padded,
     round_up,
@@ -60,7 +61,7 @@ def lower_kept_products(graph: Graph) -> int:
         if (
             matrix.op != "placeholder"
             or source(matrix) != "value"
-            or not is_plain(x, matrix)
+            or not is_static(x, matrix)
             or flops(node) < MIN_FLOPS
         ):
             continue

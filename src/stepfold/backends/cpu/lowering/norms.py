@@ -5,7 +5,7 @@ from torch.fx import Graph
 from stepfold.backends.cpu.kernels.group_norm import apply, channels_last, measure
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
 from stepfold.backends.cpu.kernels.simd import LANES
-from stepfold.backends.cpu.lowering.layers import dense, is_plain, nodes_calling
+from stepfold.backends.cpu.lowering.layers import dense, is_plain, is_static, nodes_calling
 from stepfold.graph import arguments, aten, emit, spec, substitute
 
 
@@ -15,7 +15,7 @@ def lower_group_norms(graph: Graph) -> int:
     for node in nodes_calling(graph, aten.group_norm.default):
         given, like = arguments(node), spec(node)
         x = given["input"]
-        if not is_plain(x, given["weight"], given["bias"]) or len(like.shape) not in (3, 4) or like.shape[1] % LANES:
+        if not is_static(x, given["weight"], given["bias"]) or len(like.shape) not in (3, 4) or like.shape[1] % LANES:
             continue
         if len(like.shape) == 3:
             x = emit(node, aten.unsqueeze.default, x, 2, like=like.reshaped(*like.shape[:2], 1, like.shape[2]))

@@ -24,7 +24,8 @@ def share_batch_halves(graph: Graph) -> int:
     first = next((i for i, node in enumerate(heavy) if node.target is attend), -1)
     # Deeper than a block or two into the network, something else has told the halves apart.
     nodes = heavy[: first + 1] if first <= 4 else []
-    nodes = [node for node in nodes if spec(node).shape[0] % 2 == 0 and spec(node).numel >= _MIN_ELEMENTS]
+    nodes = [node for node in nodes if isinstance(spec(node).shape[0], int) and spec(node).shape[0] % 2 == 0]
+    nodes = [node for node in nodes if spec(node).numel >= _MIN_ELEMENTS]
     for node in nodes:
         node.target = convolve_shared if node.target is convolve else attend_shared
     return len(nodes)

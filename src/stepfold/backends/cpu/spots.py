@@ -1,0 +1,127 @@
+"""Spot checks: compare a sample of what each kernel gives with ATen's, once for each set of shapes.
+
+A sample reaches along the dimensions that a new size changes: all of a product's rows, the whole width of an image's
+first, middle and last rows, all of attention's keys.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stepfold.backends.cpu.kernels import group_norm
+from stepfold.backends.cpu.kernels.attention import attend
+from stepfold.backends.cpu.kernels.convolution import convolve, sample_kernels
+from stepfold.backends.cpu.kernels.layer_norm import layer_norm
+from stepfold.backends.cpu.kernels.linear import linear
+from stepfold.backends.cpu.kernels.simd import PANEL
+from stepfold.backends.cpu.kernels.winograd import SCHEMES
+from stepfold.backends.cpu.lowering.sharing import attend_shared, convolve_shared
+from stepfold.base.accuracy import LIMITS, check
+
+Pair = tuple[Tensor, Tensor]  # a sample of a kernel's result, and what it should be
+
+_seen: ContextVar[set[object] | None] = ContextVar("stepfold_spots", default=None)
+_ACTIVATIONS: dict[str, Any] = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    """Have the engines that run in this block raise MismatchError for a wrong sample."""
+    token = _seen.set(set())
+    try:
+        yield
+    finally:
+        _seen.reset(token)
+
+
+def are_wanted() -> bool:
+    return _seen.get() is not None
+
+
+def checked(kernel: Any) -> Any:
+    """Return a graph's function, with its check if it is a kernel."""
+    if (sample := _SAMPLES.get(kernel)) is None:
+        return kernel
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        result, seen = kernel(*args, **kwargs), _seen.get()
+        key = kernel, *kwargs, *(x.shape if isinstance(x, Tensor) else repr(x) for x in (*args, *kwargs.values()))
+        if seen is not None and key not in seen:
+            seen.add(key)
+            actual, expected = sample(result, *args, **kwargs)
+            check([actual], [expected], LIMITS[torch.float32])
+        return result
+
+    return run
+
+
+def _ends(count: int) -> list[int]:
+    return [0, count // 2, count - 1]
+
+
+def _finish(value: Tensor, pick: Callable[[Tensor], Tensor], activation: str = "none", **operands: Any) -> Tensor:
+    value = _ACTIVATIONS[activation](value) if activation in _ACTIVATIONS else value
+    for name, combine in (("factor", torch.mul), ("addend", torch.add)):
+        value = value if operands.get(name) is None else combine(value, pick(operands[name]))
+    return value.relu() if activation == "relu" else value
+
+
+def _linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, width: int, **rest: Any) -> Pair:
+    columns = _ends(width)
+    rows = torch.stack([weight[i // PANEL, :, i % PANEL] if weight.ndim == 3 else weight[i] for i in columns])
+    expected = F.linear(x, rows, None if bias is None else bias[columns])
+    return result[..., columns], _finish(expected, lambda operand: operand[..., columns], **rest)
+
+
+def _convolve(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Any, **rest: Any) -> Pair:
+    (top, left), stride, zoom = rest["padding"], rest["stride"], 1 + SCHEMES[rest["index"]].upsamples
+    channels, kernels = sample_kernels(weight, rest["stored"])
+    rows = torch.tensor(_ends(shape[2]))
+    read = (rows[:, None] * stride - top + torch.arange(3)).flatten()
+    inside = (read >= 0) & (read < zoom * x.shape[2])
+    band = x[:, :, read * inside // zoom]
+    if (norm := rest.get("norm")) is not None:
+        band = band * norm[:, 0, :, None, None] + norm[:, 1, :, None, None]
+    band = torch.where(inside[:, None], F.silu(band) if rest.get("activate") else band, 0).repeat_interleave(zoom, 3)
+    band = F.pad(band, (left, (shape[3] - 1) * stride + 3 - left - band.shape[3]))
+    expected = F.conv2d(band, kernels, None if bias is None else bias[channels], (3, stride))
+
+    def pick(image: Tensor) -> Tensor:
+        return image.expand(shape)[:, :, rows][:, channels]
+
+    return pick(result), _finish(expected, pick, **rest)
+
+
+def _attend(result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, _: bool) -> Pair:
+    rows = _ends(query.shape[2])
+    mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
+    expected = F.scaled_dot_product_attention(query[:, :, rows], key, value, mask, scale=scale, enable_gqa=True)
+    return result[:, :, rows], expected
+
+
+def _layer_norm(result: Tensor, x: Tensor, weight: Any, bias: Any, epsilon: float, **rest: Any) -> Pair:
+    return result, _finish(F.layer_norm(x, x.shape[-1:], weight, bias, epsilon), lambda operand: operand, **rest)
+
+
+def _measure(result: Tensor, x: Tensor, groups: int, weight: Any, bias: Any, epsilon: float) -> Pair:
+    last = slice(-x.shape[1] // groups, None)
+    weight, bias = (None if item is None else item[last] for item in (weight, bias))
+    scale, shift = result[-1, :, last, None, None]
+    return x[-1:, last] * scale + shift, F.group_norm(x[-1:, last].contiguous(), 1, weight, bias, epsilon)
+
+
+_SAMPLES: dict[Any, Callable[..., Pair]] = {
+    linear: _linear,
+    convolve: _convolve,
+    convolve_shared: _convolve,
+    attend: _attend,
+    attend_shared: _attend,
+    layer_norm: _layer_norm,
+    group_norm.measure: _measure,
+}
