@@ -4,12 +4,13 @@ import pytest
 import torch
 from helpers import Denoiser, Function, agree, only, pair, sample, stages
 from more_pipelines import PIPELINES
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch.nn import functional as F
 
 import stepfold
 from stepfold.backends.cpu import kernels
-from stepfold.backends.cpu.kernels import buffers, launch
+from stepfold.backends.cpu.kernels import buffers, launch, linear
 from stepfold.base import machine
 from stepfold.capture.tape import Tape
 
@@ -198,3 +199,20 @@ def test_only_a_long_preparation_is_announced(patience, lines, monkeypatch, caps
     fast, reference = pair(Block(), backend="torch", progress=True)
     agree(fast, reference, on(2, 64, 24, 24))
     assert capsys.readouterr().err.count("Block: preparing its engines") == lines
+
+
+@needs_kernels
+def test_another_lora_refolds_only_the_weights_that_it_touches(monkeypatch):
+    packed, pack = [], linear.pack
+    monkeypatch.setattr("stepfold.backends.cpu.lowering.linear.pack", lambda x: packed.append(x.shape) or pack(x))
+    layers = nn.Sequential(nn.Linear(512, 256), *(nn.Linear(256 if i == 0 else 512, 512) for i in range(4)))
+    fast, reference = pair(layers, backend="torch")
+    for seed, rank in enumerate((2, 2, 4)):
+        for model in (fast, reference):
+            torch.manual_seed(seed)
+            model[0] = model[0].get_base_layer() if seed else model[0]
+            vars(model).pop("peft_config", None)
+            inject_adapter_in_model(LoraConfig(r=rank, target_modules="0", init_lora_weights=False), model, f"n{seed}")
+        packed.clear()
+        agree(fast.eval(), reference.eval(), on(16, 512))
+        assert packed == [(256, 512)] if seed else len(packed) == 5

@@ -5,6 +5,7 @@
 3. Otherwise it runs for real, and the check makes a route from its recording.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -114,12 +115,13 @@ class Router:
         except StageError as error:
             result, recorder.profile.opaque = None, str(error)
         recording = recorder.finish(result.tensors if result else ())
-        with self.lock:
+        with self.lock, contextlib.ExitStack() as ending:
+            ending.callback(self.routes.retired.clear)
             guards, dry_reason = self._answers.guard(recorder, [*roots, *attempt.call.objects], attempt.holding)
             self._tally.dry_reason, new = dry_reason, guards is not None and guards not in attempt.holding
             self.preparations += new and self._answers.futile == 1
             if guards and new and all(guards.reach(recorder.values.held)):  # Let replaced layers go.
-                self.routes.drop(route for route in self.routes.values() if not all(guards.reach(route.parameters)))
+                self.routes.retire(item for item in self.routes.values() if not all(guards.reach(item.parameters)))
             is_loop = repeats and (recording is None or len(recording.steps) > self.max_unrolled)
             if way := self.ways.add(attempt.call):
                 way.is_loop = is_loop
@@ -203,7 +205,7 @@ class Router:
         # Guards let replaced layers go, but not every stage has them.
         present = set(map(id, (*self._module.parameters(), *recorder.values.held)))
         alike = [route for route in self.routes.values() if route.outline == recording.outline]
-        self.routes.drop(route for route in alike if not present.issuperset(map(id, route.parameters)))
+        self.routes.retire(route for route in alike if not present.issuperset(map(id, route.parameters)))
         verdict = self.checker.check(recorder, recording, attempt.roles, misses)
         self.preparations += verdict == Refusal() or (isinstance(verdict, Run) and verdict.route.plan is not known)
         return verdict

@@ -23,6 +23,7 @@ class Routes(LRU[RouteKey, Route]):
     def __init__(self, tally: StageReport) -> None:
         super().__init__(MAX_ROUTES, _MAX_OPERATIONS)
         self.loader, self.kept, self._tally = Loader(tally), Kept(), tally
+        self.retired: list[Loaded] = []
         self._loaded: WeakValueDictionary[Hashable, Loaded] = WeakValueDictionary()
 
     @property
@@ -40,6 +41,12 @@ class Routes(LRU[RouteKey, Route]):
             for table in self.kept.parts.values():
                 table.clear()
 
+    def retire(self, routes: Iterable[Route]) -> None:
+        """Drop routes, but keep their engines until the next has taken over the constants that still serve."""
+        routes = list(routes)
+        self.retired += [item for route in routes for item in route.engines]
+        self.drop(routes)
+
     def watch(self, tensors: Sequence[Tensor]) -> Weights:
         """Routes on the same weights share the watch on them, and so can share engines."""
         known = {route.weights for route in self.values()}
@@ -53,6 +60,7 @@ class Routes(LRU[RouteKey, Route]):
         plan, sizes, found, loads = order.plan, order.profile.usual, list[Loaded](), False
 
         def make_room(incoming: Held, limit: int) -> None:
+            self.retired.clear()
             stale = {item for item in {route.weights for route in self.values()} if not item.unchanged()}
             self.drop(
                 route
