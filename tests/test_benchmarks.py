@@ -2,6 +2,7 @@
 
 import json
 
+from benchmarks import series
 from benchmarks.__main__ import main
 
 
@@ -10,3 +11,10 @@ def test_a_race_of_tiny_models(tmp_path):
     assert main([*arguments, "--json", str(tmp_path / "race.json")]) == 0
     (race,) = json.loads((tmp_path / "race.json").read_text())["races"]
     assert [row["kind"] for row in race["contenders"] if not row["failure"]] == ["eager", "stepfold"]
+
+
+def test_a_series_of_tiny_requests(capsys, monkeypatch):
+    monkeypatch.setitem(series.SERIES, "qwen", ("qwen", 3, [{"prompt_tokens": 5}, {"prompt_tokens": 9}]))
+    series.main(["qwen", "--smoke", "--rounds", "1", "--peers", "stepfold"])
+    header, _, _, row = (line.split(" | ") for line in capsys.readouterr().out.strip().splitlines()[-4:])
+    assert header[1:3] == ["5 tokens", "9 tokens"] and row[0] == "| stepfold" and float(row[-1].strip(" |")) < 1e-4

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,9 @@ def comfyui_request(server: Server, arguments: argparse.Namespace, accelerated: 
     flow.add("PreviewImage", images=image)
     # Both workflows hold the nodes, so that ComfyUI keeps their outputs.
     report, _ = flow.add("StepfoldReport", after=image, model=fast_model, vae=fast_vae)
+    if arguments.swap:
+        server.request("/free", {"unload_models": True})
+        time.sleep(3)  # ComfyUI does that between workflows, on another thread.
     outputs = server.run(flow)
     return server.seconds, outputs[report]["text"][0]
 
@@ -74,9 +78,11 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     for name, default in (("size", 256), ("steps", 4), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--swap", action="store_true", help="have ComfyUI unload its models before each picture")
     arguments, others = parser.parse_known_args()
-    race_library(arguments)
-    release_memory()
+    if not arguments.swap:
+        race_library(arguments)
+        release_memory()
     race_nodes(arguments, others)
 
 

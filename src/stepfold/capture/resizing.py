@@ -21,7 +21,7 @@ def resembles(known: Step, step: Step, whole: bool) -> bool:
 
 def infer(known: Step, args: Any, kwargs: dict[str, Any]) -> tuple[Layout, ...] | None:
     """Return the outputs that a known step has for these arguments, or None if only running it can tell."""
-    if None in known.outputs:
+    if None in known.outputs or known.op.namespace != "aten":  # Another library's Python might run.
         return None
     return _infer(known.op, _describe(args), _describe(tuple(kwargs.items())), known.outputs)
 
