@@ -185,8 +185,8 @@ def test_a_stage_that_is_called_in_two_ways_keeps_both_sets_of_engines(backend, 
 
 
 @needs_kernels
-def test_the_default_keeps_a_quarter_of_a_large_models_size(monkeypatch):
-    for memory, least, most in (("default", 0.2, 0.26), ("high", 0.8, 0.91)):
+def test_the_default_keeps_a_third_of_a_large_models_size(monkeypatch):
+    for memory, least, most in (("default", 0.28, 0.34), ("high", 0.8, 0.91)):
         monkeypatch.setitem(machine.FLOORS, memory, 0)
         fast, reference = pair(nn.Sequential(*(nn.Linear(512, 512) for _ in range(20))), backend="torch", memory=memory)
         agree(fast, reference, on(8, 512))

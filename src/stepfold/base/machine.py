@@ -17,7 +17,7 @@ import psutil
 import torch
 
 # Rearranged weights, as a share of the weights that a part reads.
-SHARES = {"default": 0.25, "low": 0.04, "high": 0.9}
+SHARES = {"default": 0.33, "low": 0.04, "high": 0.9}
 # On a GPU, memory is scarce, and torch's kernels gain little from rearranged weights.
 GPU_SHARE = 0.1
 # A stage in a loop may take twice that share, up to this much.
