@@ -19,7 +19,7 @@ needs_kernels = pytest.mark.skipif(not kernels.supported(), reason="this process
 
 @pytest.fixture(autouse=True)
 def every_stage_is_large(monkeypatch):
-    monkeypatch.setattr("stepfold.runtime.check.MIN_WORK_TO_SPARE", 0)
+    monkeypatch.setattr("stepfold.runtime.sizes.MIN_WORK_TO_SPARE", 0)
 
 
 @pytest.fixture

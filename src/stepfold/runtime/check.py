@@ -32,6 +32,7 @@ from stepfold.runtime.refusals import Refusal, Refusals
 from stepfold.runtime.roles import LONG, Roles
 from stepfold.runtime.routes import MAX_ROUTES, Routes
 from stepfold.runtime.run import Choice, Route, Run, name_weights, route_key
+from stepfold.runtime.sizes import ELASTICITY, suits_one_engine, suits_spot_checks
 from stepfold.weights.dense import Weights
 
 logger = logging.getLogger("stepfold")
@@ -41,12 +42,6 @@ EAGER_MARGIN = (1.25, 1e-3)
 # After this many calls in a row that found no route, numbers that change are inputs; and nothing more is loaded until
 # two calls agree.
 _RESTLESS, _UNSTEADY = 2, 5
-# With fewer operations of arithmetic than this, the full check costs no more than working the shapes out does.
-MIN_WORK_TO_SPARE = 2e10
-# With less for each of a recording's steps, making a plan takes as long as running it many times.
-_LIGHT_WORK = 3e7
-# One engine serves sizes up to this many times larger or smaller than those that it was tuned for.
-_ELASTICITY = 4
 _QUIET_SECONDS = 1.5
 
 
@@ -71,7 +66,7 @@ class Checker:
         options, values = self.options, recorder.values
         first = self._first_backend
         # One graph serves all sizes if a backend takes seconds to build, or if planning costs as much as many calls.
-        hasty = any(route.outline == recording.outline and _is_light(route) for route in self.routes.values())
+        hasty = any(route.outline == recording.outline and suits_one_engine(route) for route in self.routes.values())
         ranged = (backends.get(first).SIZES != "exact" or hasty) and "ranges" not in options.skip
         weights = self.routes.watch(values.held)
         pattern = self._patterns.fit(
@@ -122,9 +117,7 @@ class Checker:
 
     def vouches(self, route: Route) -> bool:
         """Tell whether a route lets its operations do with spot checks at other sizes."""
-        on_kernels = route.plan.device.type == "cpu" and all(item.backend == "torch" for item in route.engines)
-        sound = route.finite and route.plan.options is self.options and route not in self.doubted
-        return on_kernels and sound and (sum(route.work) >= MIN_WORK_TO_SPARE or _is_light(route))
+        return route.plan.options is self.options and route not in self.doubted and suits_spot_checks(route)
 
     def _try_cheaply(
         self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern, weights: Weights
@@ -169,7 +162,7 @@ class Checker:
             merged = {name: numbers[name] for name in plan.merged}
             twin = next((route for route in self.routes.values() if route.plan is plan), None)
             elastic = bool(sizes) and self._first_backend == "torch"
-            profile = Profile.near(sizes, _ELASTICITY) if elastic else Profile.scaled(sizes, dict(pattern.degrees))
+            profile = Profile.near(sizes, ELASTICITY) if elastic else Profile.scaled(sizes, dict(pattern.degrees))
             order = Order(plan, profile, name_weights(pattern, weights, merged), elastic=elastic)
             self._trying = choices = [
                 self._choices.get(part.key) or self._choices.put(part.key, trials.recall(plan, part))
@@ -180,13 +173,8 @@ class Checker:
             self._on_triton = plan.device.type == "cuda" and any(choice.backend == "torch" for choice in choices)
             way = recording.outline, route_key(recording, weights.tensors)[1]
             engines = self.routes.engines(order, choices, way, (weights, *merged.values()))
-            rest = (
-                choices,
-                self.routes.kept,
-                twin.work if twin and elastic else plan.work(sizes),
-                False,
-                recorder.seconds,
-            )
+            work = twin.work if twin and elastic else plan.work(sizes)
+            rest = choices, self.routes.kept, work, False, recorder.seconds
             return order, Route(recording, pattern, plan, sizes, weights, merged, engines, *rest)
 
     def _try(
@@ -258,12 +246,6 @@ class Checker:
             return ""
         logger.info("%s %s: %s", self._tally.name, action, reason)
         return f"{action}: {reason}"
-
-
-def _is_light(route: Route) -> bool:
-    """Tell a long recording of small products, as a deep and narrow transformer makes."""
-    steps = len(route.recording.steps)
-    return steps >= LONG and sum(route.work) < _LIGHT_WORK * steps and route.plan.suits_any_size
 
 
 def is_slower(seconds: float, eager: float) -> bool:
