@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks import machine, results
 from benchmarks.contenders import KINDS, Contender, default_names
 from benchmarks.race import race, race_together
-from benchmarks.settings import Settings
+from benchmarks.settings import Settings, add_shared_options
 from benchmarks.worker import ContenderError
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -73,10 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--full", action="store_true", help="give hunyuan, anima, flux and wan all of their layers, and their real size"
     )
-    add("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
+    add_shared_options(parser)
     parser.set_defaults(cold=False)
-    add("--device", default="cpu")
-    add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     return parser
 

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks import machine, results
 from benchmarks.contenders import Contender
 from benchmarks.race import FIRST_SEED
-from benchmarks.settings import Settings
+from benchmarks.settings import Settings, add_shared_options
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
@@ -17,9 +17,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("contenders", nargs="+", type=Contender.parse, help="as for --peers; each runs alone, in turn")
     parser.add_argument("--frames", type=int, default=1000)
-    parser.add_argument("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add_shared_options(parser)
     arguments = parser.parse_args(argv)
     if arguments.frames < 1:
         parser.error("--frames must be at least 1")

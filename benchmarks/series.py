@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import machine, results
 from benchmarks.contenders import Contender
 from benchmarks.race import FIRST_SEED, PAUSE
-from benchmarks.settings import Settings
+from benchmarks.settings import Settings, add_shared_options
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
@@ -45,9 +45,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("series", nargs="+", choices=SERIES)
     parser.add_argument("--peers", default="inductor,stepfold", help="who races beside eager, as for the benchmarks")
     parser.add_argument("--rounds", type=int, default=3, help="each starts new processes")
-    parser.add_argument("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add_shared_options(parser)
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")

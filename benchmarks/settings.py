@@ -1,5 +1,6 @@
 """What the command line decides about a race."""
 
+import argparse
 from dataclasses import dataclass
 
 import torch
@@ -27,3 +28,9 @@ class Settings:
     @property
     def on_cuda(self) -> bool:
         return torch.device(self.device).type == "cuda"
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))

@@ -40,10 +40,11 @@ def load_pipeline(recipe: Recipe) -> Any:
         pipe = _for_photos(pipe, recipe)
     if getattr(getattr(getattr(pipe, "transformer", None), "config", None), "concat_padding_mask", False):
         require("torchvision")  # diffusers resizes that mask with it, and would fail with a NameError.
-    loras = Loras(pipe, recipe.device)
-    for adapter, strength in adapters:
-        with _loading(adapter.ledger.source, _LORA_REMEDY):
-            loras.add(adapter, strength)
+    if adapters:
+        loras = Loras(pipe, recipe.device)
+        for adapter, strength in adapters:
+            with _loading(adapter.ledger.source, _LORA_REMEDY):
+                loras.add(adapter, strength)
     return pipe
 
 
@@ -117,9 +118,8 @@ def _from_checkpoint(recipe: Recipe, dtype: torch.dtype) -> Any:
     ledger = Ledger(source, recipe.skip_unused, f"check that it is built like {base}")
     with _loading(source, ledger.remedy):
         parts = checkpoint.parts(base.location, classes, ledger)
-    if (
-        "safety_checker" in classes and "text_encoder" in parts
-    ):  # As in diffusers: a whole checkpoint needs only configs.
+    # As in diffusers: a whole checkpoint needs only configs.
+    if "safety_checker" in classes and "text_encoder" in parts:
         parts["safety_checker"] = None
     with _loading(base, f"{source} is not a whole model, so give a --base that has the other parts"):
         pipe = _from_pretrained(base, dtype, recipe.skip_unused, **parts)

@@ -141,8 +141,7 @@ class Checker:
                 raise MismatchError("the engine's results are not finite, or have other shapes than the original's")
         except Exception as error:  # The full check meets it again, and retreats.
             logger.info("%s gets a full check at a new size: %s", self._tally.name, summarise(error))
-            for table in self.routes.kept.parts.values():
-                table.clear()
+            self.routes.kept.clear()
             return None
         self._tally.checks += 1
         self._tally.spot_checks += 1

@@ -38,8 +38,7 @@ class Routes(LRU[RouteKey, Route]):
         """Remove routes whose weights are out of date, and with them every kept result."""
         for route in list(routes):
             self.discard(route.key)
-            for table in self.kept.parts.values():
-                table.clear()
+            self.kept.clear()
 
     def retire(self, routes: Iterable[Route]) -> None:
         """Drop routes, but keep their engines until the next has taken over the constants that still serve."""

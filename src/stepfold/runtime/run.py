@@ -56,6 +56,10 @@ class Kept:
         self.parts = {name: LRU[Hashable, Sequence[Tensor]](size) for name, size in sizes.items()}
         self.misses = 0  # of whole results, in a row
 
+    def clear(self) -> None:
+        for table in self.parts.values():
+            table.clear()
+
 
 @dataclass(frozen=True, eq=False)
 class Route:
