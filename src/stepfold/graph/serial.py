@@ -14,6 +14,7 @@ from stepfold.errors import StageError
 from stepfold.graph import Spec, literal, symbolic
 from stepfold.graph.expr import OPERATORS
 from stepfold.graph.fp8 import fp8_linear, fp8_scale, to_fp8
+from stepfold.graph.packed import unpack
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
@@ -25,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "to_fp8": to_fp8,
     "fp8_linear": fp8_linear,
     "fp8_scale": fp8_scale,
+    "unpack": unpack,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
