@@ -17,6 +17,7 @@ from stepfold.base.options import Runtime
 from stepfold.graph.function import to_function, with_callees
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, is_on, move_to_device
+from stepfold.passes.loans import schedule_loans
 from stepfold.passes.projections import fuse_projections
 from stepfold.passes.widen import widen
 
@@ -48,14 +49,16 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
 
 
 def load(job: Job, artifact: bytes) -> Engine:
+    constants = job.constants
+    schedule_loans(job.graph)
     function, generous = to_function(job.graph), job.copy
     if job.device.type == "cuda":
-        return on_gpu(bind_constants(function, job.graph, job.constants), job)
+        return on_gpu(bind_constants(function, job.graph, constants), job)
 
     def checked_if_wanted(*values: Tensor) -> Sequence[Tensor]:
         return (with_callees(function, spots.checked) if spots.are_wanted() else function)(*values)
 
-    run = bind_constants(checked_if_wanted, job.graph, job.constants)
+    run = bind_constants(checked_if_wanted, job.graph, constants)
 
     def engine(*inputs: Tensor) -> Sequence[Tensor]:
         try:

@@ -11,6 +11,7 @@ from torch.fx import Graph
 
 from stepfold.backends.profiles import Profile
 from stepfold.base.options import Runtime
+from stepfold.base.torch_private import without_subclasses
 from stepfold.graph import placeholders, source
 from stepfold.passes import Rewrites
 
@@ -79,6 +80,7 @@ def bind_constants(function: Callable[..., Sequence[Tensor]], graph: Graph, cons
         values = template.copy()
         for i, tensor in zip(free, inputs, strict=True):
             values[i] = tensor
-        return function(*values)
+        with without_subclasses():  # A quantiser's parameter is read as the bytes that it is.
+            return function(*values)
 
     return engine

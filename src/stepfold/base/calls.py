@@ -195,8 +195,14 @@ def _is_data(record: Any, depth: int = 0) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    exotic = tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not exotic
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense(tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Tell whether operations work on a tensor's own memory in the ordinary way, whatever its class."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 def _assemble(skeleton: Skeleton, leaves: dict[str, Any]) -> Any:

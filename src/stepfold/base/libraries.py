@@ -31,6 +31,29 @@ def is_managed(module: nn.Module) -> bool:
     )
 
 
+def weight_hooks(module: nn.Module) -> list[Any]:
+    """Return a module's own hooks that fetch or cast weights for each call."""
+    state = vars(module)
+    if "_hf_hook" not in state and "_diffusers_hook" not in state:
+        return []
+    hook, named = state.get("_hf_hook"), getattr(state.get("_diffusers_hook"), "hooks", {})
+    found = [item for item in getattr(hook, "hooks", [hook]) if getattr(item, "offload", False)]
+    return found + [named[name] for name in ("group_offloading", "layerwise_casting") if name in named]
+
+
+def hook_obstacle(module: nn.Module) -> str | None:
+    """Say why no graph can stand for what the hooks in a module do, if that is so."""
+    layers = list(module.modules())
+    devices = {getattr(vars(layer).get("_hf_hook"), "execution_device", None) for layer in layers} - {None}
+    names = (name for layer in layers for name in getattr(vars(layer).get("_diffusers_hook"), "hooks", ()))
+    if len(set(map(torch.device, devices))) > 1 or any(name.startswith("cp_") for name in names):  # type: ignore[arg-type]
+        return "hooks spread it over several devices"
+    hooks = [hook for layer in layers for hook in weight_hooks(layer) if hasattr(hook, "group")]
+    groups = [group for hook in hooks for group in (hook.group, hook.next_group) if group]
+    leaders = {leader for group in groups for leader in (group.onload_leader, group.offload_leader)} - {None}
+    return None if leaders <= set(layers) else "its weights are fetched together with those of layers outside it"
+
+
 def without_fetching(method: Any) -> Any:
     """Take off the decorator with which an autoencoder's method has an offloading hook fetch its weights first."""
     function = getattr(method, "__func__", None)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import torch
 import xxhash
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from stepfold.base.torch_private import is_alias, storage_address
 
+LENDER = "stepfold_lender"
 _WORDS = 2**22
 # Odd multipliers whose bits look random.
 _MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
@@ -54,6 +56,11 @@ def text_digest(*parts: object) -> str:
 def aliases(tensor: Tensor, others: Iterable[Tensor]) -> bool:
     """Tell whether a tensor shares its storage with any of the others."""
     return any(is_alias(tensor, other) for other in others)
+
+
+def lender_of(tensor: Tensor) -> Any:
+    """Return the lender that a ticket stands for, or None for any other tensor. See `weights.lender`."""
+    return vars(tensor).get(LENDER)
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:

@@ -35,6 +35,16 @@ storage_from_id: Callable[[int], UntypedStorage] = UntypedStorage._new_with_weak
 from_dlpack: Callable[[Any], Tensor] = _C._from_dlpack
 
 
+# For a block, subclasses of Tensor act as the ordinary tensors that they are underneath.
+without_subclasses: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+subclasses_are_on: Callable[[], bool] = _C._is_torch_function_enabled
+
+
+def as_class(kind: type[Tensor], tensor: Tensor) -> Tensor:
+    """Return another tensor on the same memory. No mode or subclass sees this."""
+    return Tensor._make_subclass(kind, tensor, False)
+
+
 def storage_id(storage: UntypedStorage) -> int:
     return storage._cdata
 

@@ -13,9 +13,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from stepfold.base.tensors import lender_of
+from stepfold.base.torch_private import without_subclasses
 from stepfold.capture.profile import Profile
 from stepfold.capture.walk import ABSENT, Walk, is_same
+from stepfold.weights.packed import is_subclass
 
 _describe = attrgetter("shape", "dtype", "device", "requires_grad")
 # Up to Python 3.12 a dict has a version, after its length, that every edit changes (PEP 509).
@@ -38,7 +42,9 @@ class Guards(Walk):
                 lambda: chain(map(dict.get, scopes, names, repeat(ABSENT)), gc.get_referents(*objects)),
             ),
         )
-        self._answers, self._kinds = list(map(call, self._probes)), list(map(_describe, self.tensors))
+        # `swap_tensors` gives a tensor another's attributes.
+        self._subclassed = list(filter(is_subclass, self.tensors))
+        self._answers, self._kinds = list(map(call, self._probes)), self._describe_tensors()
 
     def hold(self) -> bool:
         try:
@@ -48,7 +54,7 @@ class Guards(Walk):
                 self._versions = versions
             return (
                 self._groups[1].unchanged()
-                and list(map(_describe, self.tensors)) == self._kinds
+                and self._describe_tensors() == self._kinds
                 and list(map(call, self._probes)) == self._answers
             )
         except RuntimeError:  # Another thread is changing a container.
@@ -61,6 +67,14 @@ class Guards(Walk):
 
     def reach(self, objects: Iterable[Any]) -> Iterator[bool]:
         return map(self.seen.__contains__, map(id, objects))
+
+    def reach_all(self, tensors: Iterable[Tensor]) -> bool:
+        """A ticket is stepfold's own, and its lender watches for changes."""
+        return all(id(tensor) in self.seen or lender_of(tensor) for tensor in tensors)
+
+    def _describe_tensors(self) -> list[Any]:
+        with without_subclasses():
+            return [*map(_describe, self.tensors), *map(id, map(vars, self._subclassed))]
 
 
 class _Members:

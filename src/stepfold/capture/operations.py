@@ -58,6 +58,7 @@ def facts(op: Operation) -> Facts:
     plain = name.removesuffix("_") if op.namespace == "aten" and not any(item.is_out for item in arguments) else ""
     returns = [str(item.type) for item in schema(op).returns]
     unfit = name.startswith(_UNFIT) or op is aten.tensor_split.tensor_indices_or_sections
+    unfit |= "c10d" in op.namespace  # The check would repeat a collective, which other ranks know nothing of.
     checks = name == "_linalg_check_errors"  # Code often catches what it raises.
     return Facts(
         name,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stepfold.base.lru import LRU
 from stepfold.capture.recording import Exact, Recording, Step, Values, map_sizes
+from stepfold.weights.packed import parts
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ class Patterns:
         arguments: Mapping[int, int],
         ranged: bool,
         restless: bool,
+        packed: Sequence[Tensor] = (),
     ) -> Pattern:
         """Widen a pattern to fit a call. The scalars that are its `arguments` are inputs from the start.
 
@@ -90,6 +92,8 @@ class Patterns:
             pattern = pattern.with_sizes(seen.sizes, recording.sizes, values.input)
         changed = {i for i, item in enumerate(held) if item != seen.held[i]}
         state = {i for i in changed & seen.changed if not isinstance(values.held[i], nn.Parameter)}
+        inside = {id(part) for weight in packed for part in parts(weight)} if state else ()
+        state = {i for i in state if id(values.held[i]) not in inside}
         pattern = replace(pattern, state=tuple(sorted({*pattern.state, *state})))
         return self._seen.put(
             recording.outline, _Seen(pattern, recording.sizes, scalars, held, seen.changed | changed)

@@ -49,7 +49,7 @@ _PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 DYNAMO = str(_TORCH / "_dynamo")
 _OWN = (
     DYNAMO,
-    *(str(_PACKAGE / name) for name in ("base", "capture", "runtime", "policies")),
+    *(str(_PACKAGE / name) for name in ("base", "weights", "capture", "runtime", "policies")),
     *(
         str(_TORCH / name)
         for name in ("overrides.py", "_ops.py", "_library", "jit/_builtins.py", "utils/_pytree.py", "utils/_device.py")

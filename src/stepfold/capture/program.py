@@ -16,6 +16,7 @@ from stepfold.capture.pattern import Pattern, Size, with_sizes
 from stepfold.capture.recording import Recording, Scalar, Slot, Step
 from stepfold.errors import StageError
 from stepfold.graph import Spec, add_placeholder, aten, literal, prune, spec, symbolic
+from stepfold.graph.loans import borrowed
 
 _CPU = torch.device("cpu")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "detach", "_unsafe_view")
@@ -55,6 +56,8 @@ class _Builder:
         (what,), like, state = step.args, _spec(step.outputs[0]), self._pattern.state
         if step.op == "literal":
             return [self._emit(literal, like, what, like.shape, like.dtype, like.device)]
+        if step.op == "borrowed":
+            return [self._emit(borrowed, like, self._leaf(what[0]), *what[1:])]
         if step.op == "number":
             return [self._filled(self._leaf(what), like)]
         if step.op == "held" and what not in state:

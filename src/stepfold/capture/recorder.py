@@ -40,8 +40,14 @@ _set_profile: Callable[[Any], object] = sys.setprofile if sys.version_info < (3,
 class Recorder(Tape, TorchFunctionMode):
     """A mode of both kinds: the dispatcher shows it the operations, and `__torch_function__` what goes round that."""
 
-    def __init__(self, call: Call, known: Sequence[Recording] = (), resizable: Collection[Recording] = ()) -> None:
-        Tape.__init__(self, call.tensors, known, resizable)
+    def __init__(
+        self,
+        call: Call,
+        known: Sequence[Recording] = (),
+        resizable: Collection[Recording] = (),
+        packed: Sequence[Tensor] = (),
+    ) -> None:
+        Tape.__init__(self, call.tensors, known, resizable, packed)
         self.call, self.profile, self.watch = call, Profile(proxy(self)), Stopwatch()
         self.draws: list[Callable[[], Tensor]] = []
         self.generators: list[torch.Generator] = []  # that it drew from, other than the default ones
@@ -91,6 +97,8 @@ class Recorder(Tape, TorchFunctionMode):
         name, self._casting = getattr(func, "__name__", ""), torch_private.any_autocast()
         if self.busy or self.fault:
             pass
+        elif types and name not in _ESCAPES and any(map(_has_own_functions, types)):
+            return NotImplemented  # The subclass goes first, and what it calls comes back here.
         elif name == "__get__":
             if getattr(func.__self__, "__name__", "") in _HIDDEN_STATE:
                 self.profile.opaque = f"it reads a tensor's {func.__self__.__name__}"
@@ -114,6 +122,8 @@ class Recorder(Tape, TorchFunctionMode):
         kwargs = kwargs or {}
         if self.busy or self.fault:
             return _unrecorded(op, args, kwargs)
+        if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A wrapper turns it into operations on the tensors inside, and those are recorded.
         if op is _RESOLVE:
             self._guarded(self._read, Tensor.tolist, args, {})
         try:
@@ -131,7 +141,8 @@ class Recorder(Tape, TorchFunctionMode):
             self.busy = True
             _set_profile(None)
             if not self.fault:
-                return handle(op, args, kwargs)
+                with torch_private.without_subclasses():
+                    return handle(op, args, kwargs)
         except Unfit as reason:
             self.give_up(str(reason))
         except Exception as error:  # The code may catch it, and take a path that depends on this call's values.
@@ -213,6 +224,10 @@ def _unrecorded(op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
     with torch_private.with_autograd():
         return op(*args, **kwargs)
+
+
+def _has_own_functions(kind: Any) -> bool:
+    return kind is not Tensor and torch_private.subclasses_are_on()
 
 
 def _is_scalar(value: Any) -> bool:

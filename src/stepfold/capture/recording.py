@@ -4,6 +4,7 @@ Tensors are numbered in the order in which they appear. A step is an operation, 
 
 - `input`: one of the call's
 - `held`: one that existed before the call, such as a weight
+- `borrowed`: one that an offloader lends
 - `noise`: a random draw
 - `literal`, `number`: one that the code spelled out, with several elements or with one
 """
@@ -20,8 +21,9 @@ from torch import Tensor
 
 from stepfold.base.machine import collector_paused
 from stepfold.base.tensors import text_digest
-from stepfold.base.torch_private import inference_mode, without_autocast
+from stepfold.base.torch_private import inference_mode, without_autocast, without_subclasses
 from stepfold.graph import literal
+from stepfold.graph.loans import borrowed
 
 
 class Slot(NamedTuple):
@@ -57,7 +59,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return _layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        return _layout(tensor.size(), tensor.stride(), tensor.dtype, tensor.device)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
@@ -167,8 +169,10 @@ class Recording:
 
         for i in places:
             step = self.steps[i]
+            if step.op == "borrowed" and step.first not in self._last_reads and step.first not in keep:
+                continue
             args, kwargs = step.arguments(leaf)
-            with inference_mode(True), without_autocast():  # The casts are among the steps.
+            with inference_mode(True), without_autocast(), without_subclasses():  # The casts are among the steps.
                 value = _source(step, args[0], values) if isinstance(step.op, str) else step.op(*args, **kwargs)
             if step.outputs:
                 tensors.update(enumerate(value if step.many else [value], step.first))
@@ -191,12 +195,14 @@ def map_sizes(steps: Sequence[Step], function: Callable[[int], Any]) -> list[Ste
     def resized(step: Step) -> Step:
         return step._replace(args=step.args if type(step.op) is str else visit(step.args), outputs=visit(step.outputs))
 
-    return [step if step.op in ("held", "literal") else resized(step) for step in steps]
+    return [step if step.op in ("held", "literal", "borrowed") else resized(step) for step in steps]
 
 
 def _source(step: Step, what: Any, values: Values) -> Tensor:
     if step.op in Values._fields:
         return getattr(values, step.op)[what]
+    if step.op == "borrowed":
+        return borrowed(*what)
     shape, _, dtype, device = step.outputs[0]  # type: ignore[misc]
     return (
         literal(what, shape, dtype, device)

@@ -7,7 +7,8 @@ and the call goes on for real. Either way the Python runs exactly once.
 Some recordings may also be followed at other sizes. That gives a new recording, still with no arithmetic.
 """
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import ref
@@ -16,18 +17,22 @@ import torch
 from torch import Tensor
 
 from stepfold.base import torch_private
-from stepfold.base.calls import CONSTANTS, is_plain
+from stepfold.base.calls import CONSTANTS, is_dense, is_plain
 from stepfold.base.machine import tf32
-from stepfold.base.tensors import aliases, digest
+from stepfold.base.tensors import aliases, digest, lender_of
 from stepfold.base.timing import now
 from stepfold.capture import resizing
+from stepfold.capture.aliases import Places, Swaps
 from stepfold.capture.operations import HEAVY, facts
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
+from stepfold.graph.loans import borrowed
+from stepfold.weights.lender import Lent
+from stepfold.weights.packed import is_subclass, leaves
 
 GRADIENTS = "gradients are on; call it under torch.no_grad() to use an engine"
 IN_PLACE = "it edits an input or one of its own tensors in place"
+UNSETTLED = "its weights are being rearranged by their first call"
 _PLAIN = (*CONSTANTS, torch.layout, torch.memory_format)
-_TENSORS = (Tensor, torch.nn.Parameter)
 _slot_named = lru_cache(maxsize=2**15)(Slot)  # Recordings share them, as they do layouts.
 
 
@@ -36,7 +41,14 @@ class Unfit(Exception):
 
 
 class Tape:
-    def __init__(self, inputs: Sequence[Tensor], known: Sequence[Recording], resizable: Collection[Recording]) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        known: Sequence[Recording],
+        resizable: Collection[Recording],
+        packed: Sequence[Tensor],
+    ) -> None:
+        """`packed` are the model's weights that are subclasses of Tensor."""
         self.following = list(known)  # those that match so far; none once the arithmetic is being done
         shapes = [(tensor.shape, tensor.stride()) for tensor in inputs]
         self.has_known_shapes = any(recording.inputs == shapes for recording in known)
@@ -55,6 +67,8 @@ class Tape:
         self._slots: dict[int, tuple[ref[Tensor], int]] = {}
         self._made: dict[int, tuple[ref[torch.UntypedStorage], int]] = {}
         self._ours: set[int] = set()  # the tensors whose memory the call made
+        self.packed, self.swaps, self._places = packed, Swaps(), Places(filter(is_dense, packed))
+        self._placed: set[int] = set()  # other tensors that may be met again, or their views, as new objects
 
     def finish(self, results: Sequence[Tensor]) -> Recording | None:
         """Return the known recording that the call followed, or a new one; or None, with a `fault`."""
@@ -104,7 +118,7 @@ class Tape:
             held, inputs = list(self.values.held), list(self.values.input)
             for given, i, copy in self._copies:
                 (held if given is self.values.held else inputs)[i] = copy
-            with torch.inference_mode():
+            with torch.inference_mode(), self.swaps.lifted():
                 tensors = recording.replay(self.values._replace(input=inputs, held=held), alive)
                 for slot, storage in alive.items():
                     _on(storage, recording.layouts[slot]).copy_(tensors[slot])
@@ -112,11 +126,65 @@ class Tape:
 
     def give_up(self, reason: str) -> None:
         """Let the rest of the call run unrecorded."""
-        busy, self.busy, self.fault = self.busy, True, self.fault or reason
-        try:
+        self.fault = self.fault or reason
+        with self.aside():
             self.catch_up()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What runs in this block is not recorded, and guards know nothing of it."""
+        busy = self.busy
+        try:
+            self.busy = True
+            yield
         finally:
             self.busy = busy
+
+    def borrow(self, ticket: Tensor) -> Lent:
+        """Take a loan of all that a lender has. A dry run gets empty tensors, and nothing moves."""
+        with self.aside():
+            lender, start = lender_of(ticket), now()
+            dry = bool(self.following) and lender.layouts is not None
+            if dry:
+                tensors, give_back = [layout.empty() for layout in lender.layouts], None
+            else:
+                with self.swaps.lifted():
+                    tensors, give_back = lender.fetch(None)
+                lender.wait()
+                lender.layouts, self.seconds = list(map(Layout.of, tensors)), self.seconds + now() - start
+            slots = [] if self.fault else self._lend(ticket, tensors, dry)
+
+        def end() -> None:
+            self._placed.difference_update(slots)
+            if give_back:
+                give_back()
+
+        return tensors, end
+
+    def forget(self, weight: Tensor) -> None:
+        """Take note that a weight is about to get other contents."""
+        self._slots.pop(id(weight), None)
+
+    def expect(self, value: Tensor) -> None:
+        """Take note that a tensor of the call's will be met again as another object."""
+        self._places.wanted = True
+        for leaf in leaves(value):
+            if (known := self._slots.get(id(leaf))) and known[0]() is leaf:
+                self._places.add(leaf, known[1])
+
+    def _lend(self, ticket: Tensor, tensors: Sequence[Tensor], dry: bool) -> list[int]:
+        self._places.wanted, following = True, self.following
+        held, turn, alone = _slot_named(self._slot(ticket)), len(self._steps), lender_of(ticket).alone
+        slots = [self._source("borrowed", (held, i, turn, alone), tensor) for i, tensor in enumerate(tensors)]
+        for i, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+            self._placed.add(slot)
+            self._places.add(tensor, slot)
+            if dry and self.following:  # If the dry run ends during the loan, they get their values.
+                self._made[id(tensor.untyped_storage())] = ref(tensor.untyped_storage()), slot
+            elif dry and following:
+                with self.swaps.lifted():
+                    tensor.copy_(borrowed(ticket, i, turn, alone))
+        return slots
 
     def _apply(self, step: Step, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Take one step: for real, unless the recordings that are being followed need no value from it."""
@@ -139,7 +207,7 @@ class Tape:
             self.give_up(f"{step.op} gives something other than ordinary dense tensors")
             return value
         given = [
-            item for group in args for item in (group if type(group) is list else [group]) if type(item) in _TENSORS
+            item for group in args for item in (group if type(group) is list else [group]) if isinstance(item, Tensor)
         ]
         bases = [next((self._slot(x) for x in given if t is not None and aliases(t, [x])), None) for t in tensors]
         # Nothing says whether the sizes that another library's operation gives depend on values. Indices often do.
@@ -189,7 +257,12 @@ class Tape:
                     storage = tensor.untyped_storage()
                     self._made[id(storage)] = ref(storage), slot
                     self._ours.add(slot)
+                if self._places.wanted and self._may_be_rewrapped(slot):
+                    self._places.add(tensor, slot)
         self._steps.append(step)
+
+    def _may_be_rewrapped(self, slot: int) -> bool:
+        return (root := self._roots[slot]) in self._ours or root in self._placed
 
     def _source(self, kind: str, what: Any, tensor: Tensor, ours: bool = False) -> int:
         setting = None if self._steps else (tf32(), torch.get_num_threads())  # Engines are made for these.
@@ -206,12 +279,18 @@ class Tape:
         known = self._slots.get(id(tensor))
         if known and known[0]() is tensor:
             return known[1]
-        if not is_plain(tensor):
+        if not is_dense(tensor):
             raise Unfit(f"it reads a {type(tensor).__name__} that is not an ordinary dense tensor")
+        if self._places.wanted:
+            if (slot := self._places.slot(tensor)) is not None and self._may_be_rewrapped(slot):
+                return slot
+            if (owner := self._places.owner(tensor)) is not tensor:
+                return self._slot(owner)
         made = self._made.get(id(storage := tensor.untyped_storage()))
         if made and made[0]() is storage:
             raise Unfit("it wraps a tensor's memory in another tensor")
         self.values.held.append(tensor)
+        self._placed.update([len(self._roots)] if is_subclass(tensor) else ())
         return self._source("held", len(self.values.held) - 1, tensor)
 
     def _scalar(self, value: float) -> Scalar:

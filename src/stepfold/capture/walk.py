@@ -112,6 +112,7 @@ class Walk:
         if issubclass(kind, Tensor):
             self.tensors.append(value)
             self._mapping(vars(value))
+            self._pending.append(kind)
         elif issubclass(kind, Wrapper):
             self._pending.append(value.wrapped())
         elif kind is types.FunctionType:

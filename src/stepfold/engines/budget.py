@@ -16,10 +16,11 @@ class Budget:
     room: int  # half of what is free
     in_loop: bool
     merges: bool = False  # The plan has merged a LoRA, and needs room for those weights too.
+    frugal: bool = False  # Whoever packs or streams weights is short of memory.
 
     def for_rewrites(self, weight_bytes: int) -> int:
         """A merged LoRA pays wherever it is, so only `low` holds it back."""
-        share = machine.SHARES["low" if self.memory == "low" else "high"]
+        share = machine.SHARES["low" if self._for_copies == "low" else "high"]
         return min(self.room, int(share * weight_bytes) + self._floor)
 
     def for_results(self, weight_bytes: int) -> int:
@@ -27,7 +28,7 @@ class Budget:
 
     def for_part(self, part: Part, parts: Sequence[Part]) -> int:
         wanted = max(self._share(part.weight_bytes), self._floor // (1 if part is parts[-1] else 4))
-        if self.merges and self.memory == "default" and self.device.type == "cpu":
+        if self.merges and self._for_copies == "default" and self.device.type == "cpu":
             wanted += part.folded_bytes
         room = self.room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in parts)
         return min(max(wanted, int(1.05 * part.narrow_bytes)), room)
@@ -42,13 +43,17 @@ class Budget:
         return plain or nbytes <= self.for_part(part, parts)
 
     @property
+    def _for_copies(self) -> str:
+        return "low" if self.frugal and self.memory == "default" else self.memory
+
+    @property
     def _floor(self) -> int:
-        floor = machine.FLOORS[self.memory if self.device.type == "cpu" else "low"]
-        lessened = self.memory == "default" and self.device.type == "cpu" and not self.in_loop
+        floor = machine.FLOORS[self._for_copies if self.device.type == "cpu" else "low"]
+        lessened = self._for_copies == "default" and self.device.type == "cpu" and not self.in_loop
         return int(floor * machine.FLOOR_SHARE_OUT_OF_LOOPS) if lessened else floor
 
     def _share(self, weight_bytes: int) -> int:
-        wanted = machine.SHARES[self.memory] * weight_bytes
+        wanted = machine.SHARES[self._for_copies] * weight_bytes
         if self.device.type == "cpu":
             return int(wanted)
         usual = machine.GPU_SHARE * weight_bytes

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from stepfold.base.tensors import aliases, text_digest
-from stepfold.base.torch_private import without_autocast
+from stepfold.base.torch_private import without_autocast, without_subclasses
 from stepfold.graph import TRANSIENT, ancestors, duplicate, is_tensor, placeholders, source, spec
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 
@@ -52,7 +52,7 @@ class Folded:
         """Compute the constants one at a time, so that only one's intermediate values are alive."""
         wanted = {str(node.target) for node in placeholders(self.graph) if source(node) == "constant"}
         names = {f"constant_{i}": node for i, node in enumerate(self._nodes)}
-        with without_autocast():  # The graph has its casts written out, and kernels trust its types.
+        with without_autocast(), without_subclasses():  # The graph has its casts written out.
             return {name: self._value(node) for name, node in names.items() if name in wanted}
 
     def _key(self, node: Node) -> str:

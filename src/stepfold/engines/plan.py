@@ -36,8 +36,9 @@ class Plan:
         """Take over a graph. `held` bytes are about to be freed."""
         devices = (spec(node).device for node in graph.nodes if is_tensor(node))
         device = next((item for item in devices if item.type != "cpu"), torch.device("cpu"))
-        budget = Budget(device, options.memory, (machine.available(device) + held) // 2, bool(roles))
-        limit, rewrites = _limit(graph), Rewrites(options.skip, budget.for_rewrites(Part("whole", graph).weight_bytes))
+        whole, room = Part("whole", graph), (machine.available(device) + held) // 2
+        budget = Budget(device, options.memory, room, bool(roles), frugal=whole.is_frugal)
+        limit, rewrites = _limit(graph), Rewrites(options.skip, budget.for_rewrites(whole.weight_bytes))
         merged = rewrite(graph, merge_numbers, rewrites)
         budget = replace(budget, merges="merge_lora" in rewrites.counts)
         return cls(graph, roles, options, budget, merged, rewrites.counts, limit)

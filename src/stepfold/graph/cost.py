@@ -3,6 +3,7 @@
 from torch.fx import Graph, Node
 
 from stepfold.graph import aten, is_tensor, is_view, spec, typical
+from stepfold.graph.loans import borrowed
 
 # A processor does about this many operations in the time it takes to read a byte from memory.
 FLOPS_PER_BYTE = 6
@@ -30,7 +31,7 @@ def flops(node: Node) -> int:
 
 def node_work(node: Node) -> int:
     """Estimate a node's time in arithmetic operations: it is bound by its arithmetic or by its memory."""
-    if node.op != "call_function" or not is_tensor(node) or is_view(node):
+    if node.op != "call_function" or not is_tensor(node) or is_view(node) or node.target is borrowed:
         return 0
     arithmetic = flops(node)
     touched = [node, *filter(is_tensor, node.all_input_nodes)] if arithmetic else [node, node]

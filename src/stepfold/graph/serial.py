@@ -14,6 +14,7 @@ from stepfold.errors import StageError
 from stepfold.graph import Spec, literal, symbolic
 from stepfold.graph.expr import OPERATORS
 from stepfold.graph.fp8 import fp8_linear, fp8_scale, to_fp8
+from stepfold.graph.loans import borrowed
 from stepfold.graph.packed import unpack
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -22,6 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": torch.sym_int,
     "log2": math.log2,
     "literal": literal,
+    "borrowed": borrowed,
     "symbolic": symbolic,
     "to_fp8": to_fp8,
     "fp8_linear": fp8_linear,

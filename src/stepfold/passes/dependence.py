@@ -5,9 +5,11 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache, reduce
 from operator import or_
 
+import torch
 from torch.fx import Graph, Node
 
-from stepfold.graph import ancestors, aten, has_effect, is_foreign, is_tensor, is_view, source
+from stepfold.graph import ancestors, aten, has_effect, is_foreign, is_tensor, is_view, source, spec
+from stepfold.graph.loans import borrowed
 
 
 class Role(enum.IntFlag):
@@ -18,7 +20,7 @@ class Role(enum.IntFlag):
     SAMPLE = enum.auto()
 
 
-_BY_SOURCE = {"weight": Role.WEIGHTS, "size": Role.SIZES}
+_BY_SOURCE = {"weight": Role.WEIGHTS, "constant": Role.WEIGHTS, "size": Role.SIZES}
 
 
 def label(graph: Graph, roles: Mapping[str, Role]) -> dict[Node, Role]:
@@ -35,12 +37,37 @@ def _union(*roles: Role) -> Role:
 
 
 def weights_only(graph: Graph) -> set[Node]:
-    """Return the nodes that `label` would give WEIGHTS. Most passes ask, so it takes a shorter way."""
-    fixed: set[Node] = set()
+    """Return the nodes that read only weights, and whose values may be kept."""
+    return set.difference(*_on_weights(graph))
+
+
+def fleeting(graph: Graph) -> set[Node]:
+    """Return the other nodes that read only weights: those made from packed or borrowed ones. None is ever kept."""
+    return _on_weights(graph)[1]
+
+
+def is_stored(node: Node) -> bool:
+    """Tell a weight as the model has it, resident or borrowed."""
+    return node.target is borrowed or (node.op == "placeholder" and source(node) in ("weight", "constant"))
+
+
+def is_packed(node: Node) -> bool:
+    return is_stored(node) and spec(node).dtype.itemsize == 1 and spec(node).dtype is not torch.bool
+
+
+def _on_weights(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """Return the nodes that `label` would give WEIGHTS, by a shorter way, and the fleeting ones among them."""
+    fixed, packed, lent = set[Node](), set[Node](), set[Node]()
     for node in graph.nodes:
-        if fixed.issuperset(node.all_input_nodes) and _own_role(node, {}) is Role.WEIGHTS:
-            fixed.add(node)
-    return fixed
+        if not fixed.issuperset(inputs := node.all_input_nodes) or _own_role(node, {}) is not Role.WEIGHTS:
+            continue
+        fixed.add(node)
+        if node.target is borrowed or not lent.isdisjoint(inputs):
+            lent.add(node)
+        # Old models keep their masks as bytes.
+        elif is_packed(node) or not (packed.isdisjoint(inputs) or (is_tensor(node) and spec(node).dtype is torch.bool)):
+            packed.add(node)
+    return fixed, lent | {node for node in packed if not is_stored(node)}
 
 
 def _own_role(node: Node, roles: Mapping[str, Role]) -> Role:
@@ -70,10 +97,10 @@ def frontier(inside: Collection[Node], outside: Collection[Node]) -> list[Node]:
 
 
 def is_computed(node: Node) -> bool:
-    """Tell whether a tensor has memory of its own, rather than being a view of a placeholder."""
+    """Tell whether a tensor has memory of its own, rather than being a view of a placeholder or a borrowed weight."""
     while is_view(node):
         node = node.args[0]  # type: ignore[assignment]
-    return node.op != "placeholder"
+    return node.op != "placeholder" and node.target is not borrowed
 
 
 def sources(node: Node) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from stepfold.graph import arguments, aten, calls, emit, is_tensor, spec, substitute
-from stepfold.passes.dependence import Role, label, sources
+from stepfold.passes.dependence import Role, fleeting, label, sources
 
 _GEOMETRY = ("stride", "padding", "dilation", "groups")
 
@@ -20,7 +20,7 @@ _GEOMETRY = ("stride", "padding", "dilation", "groups")
 def merge_lora(graph: Graph, steady: Collection[str], budget: int, used: set[str]) -> int:
     """`steady` names the numbers that may count as weights. Those that a merge relies on are added to `used`."""
     labels = label(graph, dict.fromkeys(steady, Role.WEIGHTS))
-    fixed = {node for node, role in labels.items() if role is Role.WEIGHTS}
+    fixed = {node for node, role in labels.items() if role is Role.WEIGHTS} - fleeting(graph)
     merged = 0
     for node in list(graph.nodes):
         if node.target is not aten.add.Tensor or node.kwargs or len(node.args) != 2:

@@ -12,9 +12,9 @@ from functools import cached_property
 from torch.fx import Graph, Node
 
 from stepfold.base.tensors import text_digest
-from stepfold.graph import duplicate, extract, is_tensor, placeholders, source, spec
+from stepfold.graph import duplicate, extract, is_foreign, is_tensor, placeholders, source, spec
 from stepfold.graph.serial import to_json
-from stepfold.passes.dependence import Role, frontier, is_computed, label, weights_only
+from stepfold.passes.dependence import Role, fleeting, frontier, is_computed, is_packed, label, weights_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,14 @@ class Part:
         fixed = weights_only(self.graph)
         folded = frontier(fixed, [node for node in self.graph.nodes if node not in fixed])
         return sum(spec(node).nbytes for node in folded if is_computed(node))
+
+    @cached_property
+    def is_frugal(self) -> bool:
+        """Tell whether it works on packed or borrowed weights. Only the `torch` backend does so without a copy."""
+        brief = fleeting(self.graph)
+        fixed = brief | weights_only(self.graph) if brief else brief
+        unpacks = any(is_foreign(node) and any(map(is_packed, node.all_input_nodes)) for node in self.graph.nodes)
+        return unpacks or any(not fixed.issuperset(node.users) for node in brief)
 
     @cached_property
     def dynamic(self) -> bool:

@@ -77,7 +77,7 @@ class Answers:
         if recorder.profile.opaque:
             return None, recorder.profile.opaque
         if guards := next((item for item in before if item.cover(recorder.profile) and item.hold()), None):
-            self.futile, found = 0, all(guards.reach((*recorder.values.held, *recorder.generators)))
+            self.futile, found = 0, guards.reach_all(recorder.values.held) and all(guards.reach(recorder.generators))
             return guards, guards.opaque or (None if found else "it reaches a tensor or a generator by a hidden way")
         self.futile += 1
         reason = "its state or its settings change at every call" if self.futile > _MAX_FUTILE else None

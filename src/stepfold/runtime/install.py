@@ -17,7 +17,7 @@ from stepfold.base.libraries import WRAPPED_FORWARD
 from stepfold.base.options import Options
 from stepfold.capture.walk import Wrapper
 from stepfold.errors import UsageError
-from stepfold.runtime.stage import Stage
+from stepfold.runtime.stage import Entrance, Stage
 from stepfold.weights.dense import release
 
 # Autoencoders are called through these, never through `forward`.
@@ -38,7 +38,7 @@ class Attributes(dict[str, Any]):
     stages: dict[str, Stage]
 
     def copy(self) -> dict[str, Any]:
-        state = {name: value for name, value in dict.items(self) if not isinstance(value, _DeepCopier)}
+        state = {name: value for name, value in dict.items(self) if not isinstance(value, (_DeepCopier, Entrance))}
         for name, stage in super().items():
             if isinstance(stage, Stage) and stage.module.__dict__ is self and not stage.permanent:
                 state[name] = stage.original if name == WRAPPED_FORWARD else stage.replaced
@@ -135,6 +135,9 @@ def install(target: Any, options: Options, loops: Loops) -> None:
             mount(module, kind, method, name, options)
         if (stage := stages_of(module).get(method)) and module is not target:
             stage.on_call = follower
+    for module in roots(target).values():
+        if stage := stages_of(module).get("forward"):
+            stage.step_outside()
 
 
 def _attributes(module: nn.Module) -> Attributes:

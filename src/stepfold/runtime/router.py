@@ -19,11 +19,12 @@ from stepfold.base.lru import LRU
 from stepfold.base.machine import fork_safe_lock
 from stepfold.base.options import Options
 from stepfold.capture.guards import Guards
+from stepfold.capture.offloading import Tickets
 from stepfold.capture.operations import switches
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.recording import Recording, Values
 from stepfold.capture.selftest import recorder_fault
-from stepfold.capture.tape import GRADIENTS
+from stepfold.capture.tape import GRADIENTS, UNSETTLED
 from stepfold.errors import StageError
 from stepfold.reports import StageReport
 from stepfold.runtime import trials
@@ -64,9 +65,10 @@ class Router:
         self.routes, self.lock = self.checker.routes, fork_safe_lock()
         self.audit = False  # compare every call with the original
         self.preparations = 0  # calls that went to watching, to new guards, or to a plan's first check
-        self.ways = Ways()
+        self.ways, self.tickets = Ways(), Tickets()
         self._roles = LRU[Hashable, Roles](16)
         self._misses = LRU[Hashable, int](256)
+        self._faulted = False
         self._slow = 0  # dry runs in a row that took longer than the original would
 
     @property
@@ -120,8 +122,8 @@ class Router:
             guards, dry_reason = self._answers.guard(recorder, [*roots, *attempt.call.objects], attempt.holding)
             self._tally.dry_reason, new = dry_reason, guards is not None and guards not in attempt.holding
             self.preparations += new and self._answers.futile == 1
-            if guards and new and all(guards.reach(recorder.values.held)):  # Let replaced layers go.
-                self.routes.retire(item for item in self.routes.values() if not all(guards.reach(item.parameters)))
+            if guards and new and guards.reach_all(recorder.values.held):  # Let replaced layers go.
+                self.routes.retire(item for item in self.routes.values() if not guards.reach_all(item.parameters))
             is_loop = repeats and (recording is None or len(recording.steps) > self.max_unrolled)
             if way := self.ways.add(attempt.call):
                 way.is_loop = is_loop
@@ -131,6 +133,10 @@ class Router:
                 lasts = (lambda _: guards.hold()) if guards else None
                 return self._refusals.add(attempt.kind, Refusal(delegate=True, is_loop=True), 256, lasts)
             if recording is None:
+                # A quantiser may repack its weights, or recast its biases, in their first call.
+                first, self._faulted = not self._faulted, True
+                if recorder.fault == UNSETTLED or (first and recorder.packed and recorder.fault != GRADIENTS):
+                    return Refusal()
                 graded = recorder.fault != GRADIENTS
                 refusal = Refusal(recorder.fault, fault=graded, delegate=graded)
                 return self._refusals.add(attempt.kind, refusal, 4, self._cause(attempt, recorder, guards))
@@ -170,9 +176,8 @@ class Router:
         """Find what would make a recording a waste of time."""
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*call.tensors, *self._module.parameters())):
             return Refusal(GRADIENTS)
-        if libraries.is_managed(self._module):
-            return Refusal("an offloading or caching hook has to run between its layers", fault=True)
-        return None
+        reason = libraries.hook_obstacle(self._module)
+        return Refusal(reason, fault=True) if reason else None
 
     def _cause(self, attempt: Attempt, recorder: Recorder, guards: Guards | None) -> Callable[[Hashable], bool] | None:
         """Return a test for calls that are certain to fail as this one did."""

@@ -17,9 +17,10 @@ from stepfold.base import torch_private
 from stepfold.base.accuracy import all_finite
 from stepfold.base.calls import Call
 from stepfold.base.lane import is_capturing
-from stepfold.base.libraries import fetch_weights, without_fetching
+from stepfold.base.libraries import fetch_weights, weight_hooks, without_fetching
 from stepfold.base.options import Options
 from stepfold.base.timing import now
+from stepfold.capture.offloading import through_the_tape
 from stepfold.capture.profile import COMPILED
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.walk import Wrapper
@@ -28,12 +29,14 @@ from stepfold.reports import StageReport
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.router import Attempt, Router
 from stepfold.runtime.run import Run
+from stepfold.weights.packed import is_subclass
 
 logger = logging.getLogger("stepfold")
 
 # Inside a stage that fell back, a submodule smaller than this is not worth an engine of its own.
 _MIN_DELEGATE_PARAMETERS = 250_000
 _LOOP_CALLS, _LOOP_SHARE = 3, 0.05
+ENTRANCE = "_call_impl"
 
 
 class _Context(threading.local):
@@ -41,6 +44,8 @@ class _Context(threading.local):
     inner: "dict[Stage, int] | None" = None
     # Set while a stage that has reported its fallback lets the stages inside try for themselves.
     after_fault = False
+    # The stage that is answering from outside its module's hooks. When they call it, it passes the call on.
+    entered: "Stage | None" = None
 
 
 context = _Context()
@@ -94,6 +99,11 @@ class Stage(Wrapper):
     def original(self) -> Callable[..., Any]:
         return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
 
+    @property
+    def _whole(self) -> Callable[..., Any]:
+        """What the call that is being answered would have run."""
+        return getattr(type(self.module), ENTRANCE).__get__(self.module) if context.entered is self else self.original
+
     def wrapped(self) -> object:
         return self.replaced
 
@@ -121,13 +131,20 @@ class Stage(Wrapper):
         if context.inner is not None:
             context.inner[self] = context.inner.get(self, 0) + 1
             return self.original(*args, **kwargs)
-        if context.after_fault and self._parameter_count() < _MIN_DELEGATE_PARAMETERS:
+        if context.entered is self or self._is_too_small():
             return self.original(*args, **kwargs)
-        if self._hidden is not None:
-            self._unhide()
-        if self.on_call:
-            self.on_call()
+        if self.method == "forward" and self.module.__dict__.get("forward") is not self and self.step_outside():
+            return self._run_original(Refusal(), args, kwargs)  # The weights have been fetched.
         return self._answer(args, kwargs)
+
+    def step_outside(self) -> bool:
+        """If hooks on the module itself fetch weights, answer the next calls from outside them."""
+        if hooked := bool(weight_hooks(self.module)):
+            vars(self.module).setdefault(ENTRANCE, Entrance(self))
+        return hooked
+
+    def _is_too_small(self) -> bool:
+        return context.after_fault and self._parameter_count() < _MIN_DELEGATE_PARAMETERS
 
     def _for_dynamo(self) -> Callable[..., Any]:
         """Return what to call under `torch.compile`, and take the stages inside out of its sight.
@@ -170,6 +187,10 @@ class Stage(Wrapper):
         )
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._hidden is not None:
+            self._unhide()
+        if self.on_call:
+            self.on_call()
         router = self.router = self.router or Router(self.module, self.options, self.tally)
         try:
             call = Call(args, kwargs)
@@ -189,7 +210,7 @@ class Stage(Wrapper):
         if (outputs := self._run_engines(router, run)) is None:
             if not answer.draws:
                 with standing_aside():
-                    return self.original(*args, **kwargs)
+                    return self._whole(*args, **kwargs)
             recording = run.route.recording  # The noise has been drawn, so only the arithmetic is done again.
             tensors = recording.replay(run.values, recording.outputs)
             outputs = [tensors[slot] for slot in recording.outputs]
@@ -197,14 +218,17 @@ class Stage(Wrapper):
 
     def _record(self, router: Router, attempt: Attempt) -> Any:
         """Run the Python. Its value is the call's, with an engine's numbers in it if there is one."""
-        recorder, inner = Recorder(attempt.call, attempt.known, attempt.resizable), dict[Stage, int]()
+        packed = list(filter(is_subclass, (*self.module.parameters(), *self.module.buffers())))
+        recorder, inner = Recorder(attempt.call, attempt.known, attempt.resizable, packed), dict[Stage, int]()
         try:
             try:
                 context.inner = inner
-                value = self._run_recorded(recorder)
+                router.tickets.begin()
+                with through_the_tape(self.module, recorder, router.tickets):
+                    value = self._run_recorded(recorder)
             finally:
                 context.inner = None
-            roots = [self.module, without_fetching(self.original)]
+            roots = [self.module, without_fetching(self._whole)]
             verdict = router.conclude(attempt, recorder, value, roots, self._repeats(inner))
             if isinstance(verdict, Refusal):
                 self._count_refusal(verdict)
@@ -215,7 +239,7 @@ class Stage(Wrapper):
             recorder.catch_up()
 
     def _run_recorded(self, recorder: Recorder) -> Any:
-        return recorder.run(without_fetching(self.original))
+        return recorder.run(without_fetching(self._whole))
 
     def _run_engines(self, router: Router, run: Run) -> Sequence[Tensor] | None:
         """Return None if the original's arithmetic has to answer after all."""
@@ -239,7 +263,7 @@ class Stage(Wrapper):
         after_fault = context.after_fault
         try:
             context.inner, context.after_fault = None if refusal.delegate else {}, after_fault or refusal.fault
-            return self.original(*args, **kwargs)
+            return self._whole(*args, **kwargs)
         finally:
             context.inner, context.after_fault = None, after_fault
 
@@ -278,6 +302,32 @@ class Stage(Wrapper):
     def _repeats(self, inner: "dict[Stage, int]") -> bool:
         least = _LOOP_SHARE * self._parameter_count()
         return any(count >= _LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
+
+
+class Entrance(Wrapper):
+    """Has a stage answer from outside the hooks that fetch its module's weights.
+
+    Libraries wrap and unwrap `forward` as they please, so it stands in for what `nn.Module.__call__` calls first.
+    """
+
+    __slots__ = ("_stage",)
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def wrapped(self) -> None:
+        return None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stage, entered = self._stage, context.entered
+        compiling = torch.compiler.is_dynamo_compiling() or torch_private.frame_compiler() is not None
+        if compiling or not stage.enabled or context.inner is not None or stage._is_too_small():
+            return getattr(type(stage.module), ENTRANCE)(stage.module, *args, **kwargs)
+        try:
+            context.entered = stage
+            return stage._answer(args, kwargs)
+        finally:
+            context.entered = entered
 
 
 def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

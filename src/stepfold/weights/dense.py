@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary, ref
 from torch import Tensor, UntypedStorage
 
 from stepfold.base.machine import fork_safe_lock
-from stepfold.base.tensors import device_digest, digest
-from stepfold.base.torch_private import has_storage, storage_address, storage_id, storage_id_of
+from stepfold.base.tensors import device_digest, digest, lender_of, text_digest
+from stepfold.base.torch_private import has_storage, storage_address, storage_id, storage_id_of, without_subclasses
 from stepfold.weights.holders import find_lent, strangers
 from stepfold.weights.marks import as_bytes, marks
 
@@ -34,33 +34,46 @@ class _Registry:
 
 
 class Weights:
-    """The values of some tensors at one moment."""
+    """The values of some tensors at one moment. A ticket stands for all that its lender would lend."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors, self.digests = tensors, list[Hashable]()
-        self._devices = [tensor.device for tensor in tensors]
+        self.tensors, self._digests = tensors, list[Hashable]()
+        self._lenders = list(filter(None, map(lender_of, tensors)))
+        self._watched = [*tensors, *(home for lender in self._lenders for home in lender.homes)]
+        self._devices = [tensor.device for tensor in self._watched]
         # Every storage that has held these values. An engine may still read one that its tensor has left.
         self._held: WeakKeyDictionary[UntypedStorage, Hashable] = WeakKeyDictionary()
         self._next_search = 0.0
-        self._compare()
+        with without_subclasses():
+            self._compare()
+        self.digests, homes = self._digests[: len(tensors)], iter(self._digests[len(tensors) :])
+        for i, lender in enumerate(map(lender_of, tensors) if self._lenders else ()):
+            if lender:
+                self.digests[i] = text_digest(lender.stamp, [next(homes) for _ in lender.homes])
 
     def unchanged(self) -> bool:
+        if self._lenders and not all(lender.is_current() for lender in self._lenders):
+            return False
+        with without_subclasses():
+            return self._unchanged()
+
+    def _unchanged(self) -> bool:
         layout, probes, epoch, others = self._quick
         # The layout vouches for the probes. The epoch comes last, since it moves before a mark is set.
-        if layout != _layout(self.tensors) or not all(map(call, probes)) or epoch != _Registry.epoch:
+        if layout != _layout(self._watched) or not all(map(call, probes)) or epoch != _Registry.epoch:
             return self._compare()
         return not others or self._still_hold([storage for storage in map(call, others) if storage is not None])
 
     def _compare(self) -> bool:
         with _Registry.lock:
-            layout, storages = _layout(self.tensors), [tensor.untyped_storage() for tensor in self.tensors]
+            layout, storages = _layout(self._watched), [tensor.untyped_storage() for tensor in self._watched]
             contents = self._read([*storages, *self._held])
-            pairs = list(zip(storages, self.tensors, strict=True))
+            pairs = list(zip(storages, self._watched, strict=True))
             digests: list[Hashable] = [
-                (contents[s], t.dtype, t.storage_offset(), t.stride(), t.shape) for s, t in pairs
+                (contents[s], t.dtype, t.storage_offset(), t.stride(), t.size()) for s, t in pairs
             ]
-            self.digests = self.digests or digests
-            same = digests == self.digests and [tensor.device for tensor in self.tensors] == self._devices
+            self._digests = self._digests or digests
+            same = digests == self._digests and [tensor.device for tensor in self._watched] == self._devices
             if not same or any(contents[storage] != value for storage, value in self._held.items()):
                 return False
             self._held.update(contents)
@@ -96,7 +109,7 @@ class Weights:
     def _fit_for_marks(self, storages: list[UntypedStorage]) -> dict[UntypedStorage, int]:
         """Return those that are not lent out, each with its number of strangers."""
         users: dict[int, dict[int, Tensor]] = {storage_id(storage): {} for storage in storages}
-        for tensor, key in zip(self.tensors, map(storage_id_of, self.tensors), strict=True):
+        for tensor, key in zip(self._watched, map(storage_id_of, self._watched), strict=True):
             if key in users:
                 users[key][id(tensor)] = tensor
         counts = {storage: strangers(storage, users[storage_id(storage)].values()) for storage in storages}
@@ -104,16 +117,16 @@ class Weights:
         doubtful, start = [storage for storage, count in counts.items() if count], time.monotonic()
         if not doubtful or start < self._next_search:
             return {storage: count for storage, count in counts.items() if not count}
-        lent = find_lent(doubtful, self.tensors)
+        lent = find_lent(doubtful, self._watched)
         # Code that clears a mark at every call must not spend more than a tenth of its time on searches.
-        self._next_search = start + 10 * (time.monotonic() - start) if self.digests else 0.0
+        self._next_search = start + 10 * (time.monotonic() - start) if self._digests else 0.0
         _Registry.refused.update({storage: counts[storage] for storage in doubtful if storage_id(storage) in lent})
         return {storage: count for storage, count in counts.items() if storage_id(storage) not in lent}
 
 
 def release(tensors: Iterable[Tensor]) -> None:
     """Take the marks off. Whoever still watches these tensors will digest them once more, and mark them again."""
-    with _Registry.lock:
+    with _Registry.lock, without_subclasses():
         for storage in map(Tensor.untyped_storage, filter(has_storage, tensors)):
             if storage in _Registry.digests:
                 marks().remove(storage)

@@ -11,7 +11,7 @@ from torch import nn
 
 from stepfold.adapters.comfyui.accelerator import Accelerator, Settings, is_dynamic
 from stepfold.adapters.comfyui.files import DECODER, DENOISER, TEXT_ADAPTER
-from stepfold.adapters.comfyui.overriding import overriding
+from stepfold.base.overriding import overriding
 from stepfold.capture.walk import Wrapper
 from stepfold.errors import UsageError
 

@@ -17,10 +17,10 @@ from stepfold import api
 from stepfold.adapters.comfyui.fingerprint import Patches, WeightsDigest
 from stepfold.adapters.comfyui.network import OPTIONS, Network, Request, forget_logs
 from stepfold.adapters.comfyui.operations import traceable_operations
-from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.base.calls import CONSTANTS, Call
 from stepfold.base.lru import LRU
 from stepfold.base.options import Options
+from stepfold.base.overriding import overriding
 from stepfold.errors import StageError, StepfoldError, UsageError, summarise
 from stepfold.files import manifest
 from stepfold.reports import StageReport

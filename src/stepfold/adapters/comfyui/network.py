@@ -8,7 +8,7 @@ from uuid import UUID
 
 from torch import nn
 
-from stepfold.adapters.comfyui.overriding import overriding
+from stepfold.base.overriding import overriding
 from stepfold.capture.walk import Wrapper
 
 OPTIONS = "transformer_options"

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stepfold.adapters.comfyui.network import OPTIONS
-from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.base.accuracy import all_finite, check, limit_for
+from stepfold.base.overriding import overriding
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.walk import Wrapper
 from stepfold.errors import StageError

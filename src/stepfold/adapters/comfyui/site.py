@@ -13,10 +13,10 @@ from stepfold.adapters.comfyui.files import Export, File
 from stepfold.adapters.comfyui.network import Network, Request, forget_logs
 from stepfold.adapters.comfyui.operations import StandardOperations
 from stepfold.adapters.comfyui.options import Bystanders
-from stepfold.adapters.comfyui.overriding import overriding
 from stepfold.base.libraries import execution_device
 from stepfold.base.lru import LRU
 from stepfold.base.options import Options
+from stepfold.base.overriding import overriding
 from stepfold.capture.recorder import Recorder
 from stepfold.reports import StageReport
 from stepfold.runtime import install

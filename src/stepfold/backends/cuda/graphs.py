@@ -21,8 +21,10 @@ from stepfold.base.machine import collector_paused, fork_safe_lock
 from stepfold.base.torch_private import storage_address
 from stepfold.errors import summarise
 from stepfold.graph import aten, has_effect, is_tensor, placeholders, source, spec
+from stepfold.graph.loans import Loan, borrowed
 
 MAX_GRAPHS = 8
+_ON_HOST = (aten.item.default, aten._local_scalar_dense.default, Loan, borrowed)
 # A capture starts by waiting for the whole device, which would break another that is under way.
 _capturing = fork_safe_lock()
 # The allocator goes on referring to a graph whose capture failed.
@@ -47,10 +49,10 @@ def _is_staged(tensor: Tensor) -> bool:
 
 
 def _can_capture(graph: Graph) -> bool:
-    """A replay cannot ask the host for anything: no values, no sizes that depend on data, no checks."""
+    """A replay cannot ask the host for anything: no values, no sizes that depend on data, no checks, no loans."""
     for node in graph.nodes:
         on_host = is_tensor(node) and (spec(node).device.type == "cpu" or None in spec(node).shape)
-        if on_host or has_effect(node) or node.target in (aten.item.default, aten._local_scalar_dense.default):
+        if on_host or has_effect(node) or node.target in _ON_HOST:
             return False
     return True
 

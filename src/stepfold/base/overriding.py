@@ -1,4 +1,4 @@
-"""Change an attribute for the length of a call. ComfyUI's clones share their modules, so nothing may stay on one."""
+"""Change an attribute for the length of a call."""
 
 import contextlib
 from collections.abc import Iterator
