@@ -30,8 +30,6 @@ def test_bitsandbytes(kind, dtype):
     state = functional.QuantState(scale.flatten(), (64, 128), blocksize=64, quant_type=kind, dtype=dtype)
     theirs = functional.dequantize_4bit(data.reshape(-1, 1), state)
     assert torch.equal(unpack(data, scale, *rest), theirs)
-    data, _ = functional._convert_weight_packed_for_cpu(data, state)
-    assert torch.equal(unpack(data, scale, f"{kind}_interleaved", *rest[1:]), theirs)
 
 
 @pytest.mark.parametrize("scales", [None, "one", "rows", 8])

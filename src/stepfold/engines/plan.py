@@ -11,7 +11,7 @@ from stepfold.base import machine
 from stepfold.base.accuracy import limit_for
 from stepfold.base.options import Options
 from stepfold.engines.budget import Budget
-from stepfold.graph import is_foreign, is_tensor, placeholders, source, spec, specialise
+from stepfold.graph import is_opaque, is_tensor, placeholders, source, spec, specialise
 from stepfold.graph.cost import flops, work
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import Role
@@ -70,7 +70,7 @@ class Plan:
 
     @cached_property
     def keeps_results(self) -> bool:
-        return "reuse" not in self.options.skip and not any(map(is_foreign, self.graph.nodes))
+        return "reuse" not in self.options.skip and not any(map(is_opaque, self.graph.nodes))
 
     @cached_property
     def indexes(self) -> bool:

@@ -30,6 +30,8 @@ aten = torch.ops.aten
 
 # Set in a node's meta by a pass that has chosen to recompute it at each call, to save memory.
 TRANSIENT = "transient"
+# Their operators read nothing but their arguments.
+_QUANTISERS = ("bitsandbytes", "comfy_kitchen", "quanto", "torchao")
 
 
 class Sized(str):
@@ -111,8 +113,13 @@ def is_random(node: Node) -> bool:
 
 
 def is_foreign(node: Node) -> bool:
-    """Tell another library's operator. Its Python can read anything, so it must run at every call."""
+    """Tell another library's operator."""
     return getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+
+
+def is_opaque(node: Node) -> bool:
+    """Tell a foreign operator whose Python could read anything, so that it must run at every call."""
+    return is_foreign(node) and node.target.namespace not in _QUANTISERS  # type: ignore[union-attr]
 
 
 def has_effect(node: Node) -> bool:
@@ -156,6 +163,13 @@ def emit(before: Node, target: Callable[..., Any], *args: Any, like: Spec | None
     if like is not None:
         node.meta["spec"] = like
     return node
+
+
+def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
+    """Insert a conversion, if one is needed."""
+    if spec(node).dtype == dtype:
+        return node
+    return emit(before, aten._to_copy.default, node, dtype=dtype, like=replace(spec(node), dtype=dtype))
 
 
 def substitute(old: Node, new: Node) -> None:

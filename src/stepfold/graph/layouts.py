@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+# Each run of this many inputs shares its scales, and its levels lie in consecutive bytes.
+RUN = 16
+
 
 @dataclass(frozen=True)
 class Bits:
@@ -55,7 +58,6 @@ class Layout:
     multiplier: Field | None = None
     base: int | None = None  # its first byte
     base_multiplier: Field | None = None  # With one, the base's term is subtracted.
-    rows: int = 1  # outputs in a block, whose levels are then in row-major order
 
 
 def _planes(width: int, byte: int, count: int, run: int) -> Bits:
@@ -123,9 +125,7 @@ LAYOUTS = {
     "int8": Layout(1, 1, _bytes(0, 1, torch.int8)),
     "float8_e4m3fn": Layout(1, 1, _bytes(0, 1, torch.float8_e4m3fn)),
     "float8_e5m2": Layout(1, 1, _bytes(0, 1, torch.float8_e5m2)),
-    # bitsandbytes, and what it repacks to on a processor with AVX512-BF16
+    # bitsandbytes
     "nf4": Layout(2, 1, _field(_HIGH_FIRST, table=_NF4)),
     "fp4": Layout(2, 1, _field(_HIGH_FIRST, table=_FP4)),
-    "nf4_interleaved": Layout(2, 32, _field(_planes(4, 0, 64, 32), table=_NF4), rows=32),
-    "fp4_interleaved": Layout(2, 32, _field(_planes(4, 0, 64, 32), table=_FP4), rows=32),
 }

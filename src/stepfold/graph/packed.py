@@ -30,8 +30,6 @@ def unpack(
     if layout.base is not None:
         base = factor(layout.base, layout.base_multiplier)
         values = values + base if layout.base_multiplier is None else values - base
-    if layout.rows > 1:
-        values = values.reshape(-1, inputs // layout.size, layout.rows, layout.size).transpose(1, 2)
     if scale is not None:
         values = values.reshape(outputs, scale.shape[1], -1) * scale.to(compute)[..., None]
     return values.reshape(outputs, inputs).to(dtype)
@@ -56,7 +54,7 @@ def _read(blocks: Tensor, field: Field, compute: torch.dtype) -> Tensor:
 def random_blocks(kind: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """Return the bytes of a random matrix with finite values, a row for each output, in the type that holds them."""
     layout = LAYOUTS[kind]
-    count = shape[0] * shape[1] // (layout.rows * layout.size)
+    count = shape[0] * shape[1] // layout.size
     blocks = torch.randint(256, (count, layout.nbytes), generator=generator, dtype=torch.uint8, device="cpu")
     for byte in (layout.step, layout.base):
         if byte is not None:

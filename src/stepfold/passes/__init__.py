@@ -15,6 +15,8 @@ OPTIONAL = (
     "reuse",
     "whole_loop",
     "merge_lora",
+    "lora_branch",
+    "unpack",
     "single_frame",
     "share_batch",
     "fuse_projections",

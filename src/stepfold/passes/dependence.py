@@ -8,7 +8,7 @@ from operator import or_
 import torch
 from torch.fx import Graph, Node
 
-from stepfold.graph import ancestors, aten, has_effect, is_foreign, is_tensor, is_view, source, spec
+from stepfold.graph import ancestors, aten, has_effect, is_opaque, is_tensor, is_view, source, spec
 from stepfold.graph.loans import borrowed
 
 
@@ -73,7 +73,7 @@ def _on_weights(graph: Graph) -> tuple[set[Node], set[Node]]:
 def _own_role(node: Node, roles: Mapping[str, Role]) -> Role:
     if node.op == "placeholder":
         return roles.get(str(node.target), _BY_SOURCE.get(source(node), Role.SAMPLE))
-    return Role.SAMPLE if node.op == "output" or has_effect(node) or is_foreign(node) else Role.WEIGHTS
+    return Role.SAMPLE if node.op == "output" or has_effect(node) or is_opaque(node) else Role.WEIGHTS
 
 
 def frontier(inside: Collection[Node], outside: Collection[Node]) -> list[Node]:

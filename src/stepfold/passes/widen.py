@@ -12,8 +12,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from stepfold.graph import aten, emit, is_random, is_tensor, is_view, literal, results, spec
+from stepfold.graph import aten, cast, is_random, is_tensor, is_view, literal, results, spec
 from stepfold.graph.cost import flops
+from stepfold.graph.packed import unpack
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -27,10 +28,12 @@ def widen(graph: Graph, dtypes: Collection[torch.dtype] = HALVES) -> int:
     body = next(node for node in graph.nodes if node.op != "placeholder")
     noisy: set[Node] = set()
     for node in list(graph.nodes):
-        if flops(node) or not noisy.isdisjoint(node.all_input_nodes):
+        if flops(node) or node.target is unpack or not noisy.isdisjoint(node.all_input_nodes):
             noisy.add(node)
         given = node.op == "placeholder" or node.target is literal
-        if not given:
+        if node.target is unpack:  # The rounding inside it is part of the weight.
+            node.update_arg(5, _widened(node.args[5], dtypes))
+        elif not given:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), lambda item: _widened(item, dtypes))
         if node not in narrow:
             continue
@@ -38,18 +41,12 @@ def widen(graph: Graph, dtypes: Collection[torch.dtype] = HALVES) -> int:
             node.meta["spec"] = replace(spec(node), dtype=torch.float32)
         if given or not (node in noisy or is_view(node)):
             users, before = list(node.users), body if node.op == "placeholder" else node.next
-            wide = _cast(before, _cast(before, node, narrow[node]), torch.float32)
+            wide = cast(before, cast(before, node, narrow[node]), torch.float32)
             for user in users:
                 user.replace_input_with(node, wide)
-    output.args = (tuple(_cast(output, node, dtype) for node, dtype in zip(results(graph), wanted, strict=True)),)
+    output.args = (tuple(cast(output, node, dtype) for node, dtype in zip(results(graph), wanted, strict=True)),)
     return len(narrow)
 
 
 def _widened(value: Any, dtypes: Collection[torch.dtype]) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in dtypes else value
-
-
-def _cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
-    if spec(node).dtype == dtype:
-        return node
-    return emit(before, aten._to_copy.default, node, dtype=dtype, like=replace(spec(node), dtype=dtype))
