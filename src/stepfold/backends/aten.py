@@ -18,6 +18,7 @@ from stepfold.graph.function import to_function, with_callees
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, is_on, move_to_device
 from stepfold.passes.loans import schedule_loans
+from stepfold.passes.products import use_bitsandbytes
 from stepfold.passes.projections import fuse_projections
 from stepfold.passes.widen import widen
 
@@ -34,13 +35,19 @@ def probe(device: torch.device, runtime: Runtime) -> str:
 def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
     if device.type == "cuda":
         rewrites.apply("move_to_device", move_to_device, graph, device)
-        if "triton" not in rewrites.skip and cuda.supported(device) and is_on(graph, device):
+        triton = "triton" not in rewrites.skip and is_on(graph, device)
+        if triton and cuda.supported(device):
             from stepfold.backends.cuda.lowering import lower_to_triton
 
             lower_to_triton(graph, rewrites)
         else:
             rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, math.inf)
             rewrites.apply("convolution", channels_last, graph)
+            if triton and cuda.supported(device, cuda.TURING):
+                from stepfold.backends.cuda.layers import lower_packed
+
+                rewrites.apply("linear", lower_packed, graph)
+        rewrites.apply("bitsandbytes", use_bitsandbytes, graph)
     elif device.type == "cpu":
         native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
         rewrites.apply("widen", widen, graph, [dtype for dtype, supported in native.items() if not supported()])

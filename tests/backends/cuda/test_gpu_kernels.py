@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+import packing
 import pytest
 import torch
 from helpers import Function, agree, error, only, pair
@@ -16,10 +17,12 @@ pytest.importorskip("triton")
 
 from stepfold.backends import aten
 from stepfold.backends.cuda import fusion, layers
-from stepfold.backends.cuda.kernels import attention, linear
+from stepfold.backends.cuda.kernels import attention, linear, packed
 from stepfold.backends.cuda.lowering import lower_to_triton
 from stepfold.graph import Spec, add_placeholder, emit, to_function
 from stepfold.graph.fp8 import FP8, to_fp8
+from stepfold.graph.layouts import LAYOUTS
+from stepfold.graph.packed import unpack
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,13 +35,13 @@ def small_is_enough(monkeypatch):
         monkeypatch.setattr(module, name, 1)
     if DEVICE == "cpu":
         monkeypatch.setattr(aten, "lower", lambda graph, device, rewrites: lower_to_triton(graph, rewrites))
-    for module in (attention, linear):
+    for module in (attention, linear, packed):
         monkeypatch.setattr(module, "fastest", all_agree)
 
 
 def all_agree(problem, device, candidates):
     *others, last = (run() for name, run in candidates.items() if DEVICE == "cuda" or name.startswith(("tri", "whole")))
-    assert all(error(other, last) < 2e-3 for other in others)
+    assert all(error(other, last) < 2 * torch.finfo(last.dtype).eps for other in others)
     return last
 
 
@@ -145,6 +148,81 @@ def test_a_linear_layer_takes_its_activation_or_gate(rows, gate):
         return F.gelu(m.wide(x)) if gate is None else halves[1 - gate] * F.gelu(halves[gate])
 
     assert passes(body, (2, rows, 72), dtype=torch.float16, wide=nn.Linear(72, 272))["epilogue"] == 1
+
+
+@pytest.fixture
+def bf16(monkeypatch):
+    """The interpreter holds bf16 as integers: it would multiply those, and cuts where a GPU rounds."""
+    from triton.language import bfloat16, float32
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    convert, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def rounded(builder, x, kind):
+        if kind.scalar != bfloat16:
+            return convert(builder, x, kind)
+        return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), bfloat16)
+
+    def multiplied(builder, a, b, *rest):
+        return dot(builder, convert(builder, a, float32), convert(builder, b, float32), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounded)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", multiplied)
+
+
+def packed_weight(*args, **kwargs):
+    return [item.to(DEVICE) if torch.is_tensor(item) else item for item in packing.packed(*args, **kwargs)]
+
+
+@pytest.mark.parametrize("compute", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_a_weight_is_widened_bit_for_bit(kind, compute, bf16):
+    inputs = 512 if LAYOUTS[kind].size > 64 else 320
+    for dtype, scales in ((torch.float16, None), (torch.bfloat16, "one"), (torch.float32, "rows"), (compute, 32)):
+        weight = packed_weight(kind, 11, inputs, dtype, compute=compute, scales=scales)
+        assert torch.equal(packed.widened(*weight), unpack(*weight))
+
+
+@pytest.mark.parametrize("kind", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_fp8_number_is_decoded(kind):
+    data = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(getattr(torch, kind))
+    result = packed.widened(data, None, kind, (1, 256), torch.float32, torch.float32)
+    torch.testing.assert_close(result[0], data.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "rows", "activation", "gate"),
+    [
+        *((kind, 3, None, None) for kind in LAYOUTS),
+        ("Q4_K", 35, None, None),
+        ("Q8_0", 3, "silu", 0),
+        ("nf4", 35, "gelu_tanh", 1),
+        ("float8_e4m3fn", 140, "gelu_tanh", None),
+    ],
+)
+def test_a_product_with_a_packed_weight(kind, rows, activation, gate, dtype, bf16):
+    inputs = 512 if LAYOUTS[kind].size > 64 else 320
+    weight, bias = packed_weight(kind, 80, inputs, dtype), noise(80).to(dtype) if rows != 35 else None
+    x = noise(2, rows, inputs + 8).to(dtype)[..., 8:] / 8
+    expected = F.linear(x.float(), unpack(*weight).float(), bias if bias is None else bias.float())
+    function = {None: torch.clone, "silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}[activation]
+    halves = expected.chunk(2, -1)
+    expected = function(expected) if gate is None else function(halves[gate]) * halves[1 - gate]
+    actual = packed.packed_linear(x, *weight[:-1], bias, activation, gate)
+    assert error(actual, expected.to(dtype)) < torch.finfo(dtype).eps
+
+
+def test_packed_and_fleeting_weights_are_lowered():
+    def body(m, x):
+        weight = lambda data: (data.float() * m.scale).half()  # noqa: E731
+        gate, value = F.linear(x, weight(m.first), m.bias).chunk(2, -1)
+        other = F.gelu(F.linear(x, weight(m.second).flip(0)))
+        return torch.cat([F.silu(gate) * value, other, F.linear(x, weight(m.third))], -1)
+
+    data = {name: packed_weight("int8", 32, 64, seed=i)[0] for i, name in enumerate(("first", "second", "third"))}
+    done = passes(body, (2, 5, 64), dtype=torch.float16, scale=noise(32, 1) / 512, bias=noise(32).half(), **data)
+    assert (done["linear"], done["epilogue"], done["triton"]) == (3, 1, 4)
 
 
 @pytest.mark.parametrize(("keys", "width"), [(77, 64), (192, 64), (140, 128), (3, 128), (77, 40), (140, 88)])

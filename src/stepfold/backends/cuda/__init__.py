@@ -10,11 +10,14 @@ import torch
 
 from stepfold.errors import summarise
 
+# Triton has no bf16 instructions before Ampere. On Turing only the kernels for packed weights are worth that.
+AMPERE, TURING = (8, 0), (7, 5)
+
 
 @cache
-def supported(device: torch.device) -> bool:
-    """Tell whether the kernels can run. Triton needs a C compiler, and has no bf16 before Ampere."""
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+def supported(device: torch.device, oldest: tuple[int, int] = AMPERE) -> bool:
+    """Tell whether the kernels can run. Triton needs a C compiler."""
+    if torch.version.hip or torch.cuda.get_device_capability(device) < oldest:
         return False
     try:
         from triton.runtime import driver

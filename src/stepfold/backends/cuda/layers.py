@@ -12,8 +12,11 @@ from stepfold.backends.cuda.kernels.attention import attend
 from stepfold.backends.cuda.kernels.convolution import convolve_doubled, doubled, patches, phase_kernels
 from stepfold.backends.cuda.kernels.group_norm import group_affine
 from stepfold.backends.cuda.kernels.linear import activated_linear, deep_linear
+from stepfold.backends.cuda.kernels.packed import packed_linear, widened
 from stepfold.graph import arguments, aten, calls, emit, is_random, spec, substitute
 from stepfold.graph.cost import flops
+from stepfold.graph.layouts import RUN
+from stepfold.graph.packed import unpack
 from stepfold.passes.dependence import weights_only
 from stepfold.passes.frames import doubles, per_axis, without_zero_padding
 
@@ -133,6 +136,23 @@ def lower_activations(graph: Graph) -> int:
                 substitute(last, emit(last, activated_linear, *given.values(), kind, gate, like=spec(last)))
                 count += 1
     return count
+
+
+def lower_packed(graph: Graph) -> int:
+    """Widen each packed weight inside its linear layer, with any activation after that; or else in one kernel."""
+    weights = [node for node in graph.find_nodes(op="call_function", target=unpack) if is_plain(node)]
+    weights = [node for node in weights if spec(node).shape[1] % RUN == 0 and spec(node).numel < 2**31]
+    for weight in weights:
+        weight.target = widened
+    for node, given in _layers(graph, aten.linear.default):
+        x, weight, bias = given.values()
+        plain = calls(weight, widened) and (bias is None or spec(bias).shape == spec(weight).shape[:1])
+        if plain and spec(node).dtype in _HALVES and spec(x).dtype is spec(weight).dtype:
+            last, kind, gate = _ending(node)
+            if not kind or spec(last).shape[-1] % 8:
+                last, kind, gate = node, None, None
+            substitute(last, emit(last, packed_linear, x, *weight.args[:-1], bias, kind, gate, like=spec(last)))
+    return len(weights)
 
 
 def _ending(node: Node) -> tuple[Node, str | None, int | None]:

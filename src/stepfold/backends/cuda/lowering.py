@@ -24,6 +24,7 @@ def lower_to_triton(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("convolution", layers.lower_convolutions, graph)
     rewrites.apply("convolution", channels_last, graph)
     rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget - _constant_bytes(graph), math.inf)
+    rewrites.apply("linear", layers.lower_packed, graph)
     rewrites.apply("epilogue", layers.lower_activations, graph)
     rewrites.apply("norms", layers.lower_group_norms, graph)
     rewrites.apply("attention", layers.lower_attention, graph, "prune_keys" not in rewrites.skip)

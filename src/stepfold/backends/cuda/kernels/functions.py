@@ -29,6 +29,23 @@ def activate(x, KIND: tl.constexpr):
 
 
 @triton.jit
+def finish(first, second, bias, output, n, KIND: tl.constexpr, GATE: tl.constexpr):
+    """Give a linear layer's tile its bias and activation. With a gate, `second` is the tile `n` outputs further on."""
+    if bias is not None:
+        first += tl.load(bias + output, output < n).to(tl.float32)
+        if GATE is not None:
+            second += tl.load(bias + n + output, output < n).to(tl.float32)
+    if KIND is None:
+        return first
+    elif GATE is None:
+        return activate(first, KIND)
+    elif GATE == 0:
+        return activate(first, KIND) * second
+    else:
+        return first * activate(second, KIND)
+
+
+@triton.jit
 def row_sum(x, inside):
     return tl.sum(tl.where(inside, x, 0.0), 1, keep_dims=True)
 

@@ -1,10 +1,17 @@
-"""Start a kernel."""
+"""Make a kernel from text, and start one."""
 
-from typing import Any
+import linecache
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
 
+import triton
 from torch import Tensor
 
-from stepfold.base.tensors import address
+from stepfold.backends.cuda.kernels import functions
+from stepfold.base.tensors import address, text_digest
+
+F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 class _Pointer:
@@ -22,6 +29,24 @@ def pointer(value: Any) -> Any:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
     kernel[grid](*map(pointer, args), **settings)
+
+
+@cache
+def define(title: str, parameters: tuple[str, ...], lines: tuple[str, ...], unspecialised: tuple[str, ...] = ()) -> Any:
+    """Return a Triton function with these lines, which may call what `functions` has."""
+    name = f"{title}_{text_digest(lines)[:12]}"
+    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
+    # Triton reads a kernel's source through `inspect`.
+    linecache.cache[f"<{name}>"] = len(source), None, source.splitlines(True), f"<{name}>"
+    scope = dict(vars(functions))
+    exec(compile(source, f"<{name}>", "exec"), scope)
+    return triton.jit(scope[name], do_not_specialize=unspecialised)
+
+
+def by_rows(function: F) -> F:
+    """Mark a graph operation that treats each row of its first argument alone, and takes any number of them."""
+    function.by_rows = True  # type: ignore[attr-defined]
+    return function
 
 
 def aligned(tensor: Tensor) -> Tensor:

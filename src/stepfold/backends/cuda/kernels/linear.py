@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stepfold.backends.cuda.choice import fastest
 from stepfold.backends.cuda.kernels import rows
-from stepfold.backends.cuda.kernels.functions import activate
-from stepfold.backends.cuda.kernels.launch import aligned, launch, pointer
+from stepfold.backends.cuda.kernels.functions import finish
+from stepfold.backends.cuda.kernels.launch import aligned, by_rows, launch, pointer
 
 # Rows, columns, warps, stages, and whether a program stays on its multiprocessor from tile to tile. Two programs of the
 # second kind share a multiprocessor, so that one's activation overlaps the other's products.
@@ -21,6 +21,7 @@ _SMALL_TILES = ((64, 64, 4, 5, False),)
 _DEPTH = 64
 
 
+@by_rows
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
     """Graph operation: a layer and its activation. If `gate` is 0 or 1, that half is activated and gates the other."""
     flat, bias = x.reshape(-1, x.shape[-1]), bias if bias is None else bias.contiguous()
@@ -36,6 +37,7 @@ def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, 
     return fastest(problem, x.device, candidates).unflatten(0, x.shape[:-1])
 
 
+@by_rows
 def deep_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Graph operation: a layer with few rows and many inputs. Cutting its sums into pieces can fill the GPU."""
     flat = x.flatten(0, -2)
@@ -48,9 +50,13 @@ def deep_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
     left, right = (item.unflatten(1, (pieces, -1)).transpose(0, 1) for item in (x, weight))
-    terms = [*torch.bmm(left, right.mT, out_dtype=torch.float32), *([] if bias is None else [bias])]
+    return summed(torch.bmm(left, right.mT, out_dtype=torch.float32), bias, x.dtype)
+
+
+def summed(pieces: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    terms = [*pieces, *([] if bias is None else [bias])]
     line = "y0 = " + " + ".join(f"x{i}" for i in range(len(terms)))
-    return rows.fused((line,), terms[0].shape, None, [(terms[0].shape, x.dtype)], *terms)[0]
+    return rows.fused((line,), terms[0].shape, None, [(terms[0].shape, dtype)], *terms)[0]
 
 
 def _apart(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
@@ -104,15 +110,5 @@ def _tile(
         first = tl.dot(inputs, weight.load([left, step * DEPTH]).T, first)
         if GATE is not None:
             second = tl.dot(inputs, weight.load([n + left, step * DEPTH]).T, second)
-    if bias is not None:
-        column = left + tl.arange(0, WIDTH)
-        first += tl.load(bias + column, column < n).to(tl.float32)[None, :]
-        if GATE is not None:
-            second += tl.load(bias + n + column, column < n).to(tl.float32)[None, :]
-    if GATE is None:
-        value = activate(first, KIND)
-    elif GATE == 0:
-        value = activate(first, KIND) * second
-    else:
-        value = first * activate(second, KIND)
+    value = finish(first, second, bias, left + tl.arange(0, WIDTH)[None, :], n, KIND, GATE)
     result.store([top, left], value.to(result.dtype))

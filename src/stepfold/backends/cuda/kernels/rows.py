@@ -4,20 +4,17 @@ A body is lines of Triton that compute `y0`, `y1`, ... from `x0`, `x1`, ... on s
 what `functions` has. The loads and stores round it are written here, for the layout that the tensors turn out to have.
 """
 
-import linecache
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from stepfold.backends.cuda.kernels import functions
-from stepfold.backends.cuda.kernels.launch import launch
-from stepfold.base.tensors import text_digest
+from stepfold.backends.cuda.kernels.launch import define, launch
 
 Sizes = tuple[int, ...]
 Body = tuple[str, ...]
@@ -120,18 +117,8 @@ def _prepare(
             lines.append(f"x{k} = tl.load({place}, {mask}).to(tl.float32)")
         else:
             stores.append(f"tl.store({place}, y{k - inputs}, {mask})")
-    kernel = _compile(len(strides), tuple(numbers), (*lines, *body, *stores))
+    kernel = define(
+        "rows", (*(f"p{k}" for k in range(len(strides))), *numbers), (*lines, *body, *stores), tuple(numbers)
+    )
     programs = triton.cdiv(height, rows) * triton.cdiv(inner.size, columns)
     return kernel, programs, tuple(numbers.values()), min(16, max(4, columns // 512))
-
-
-@cache
-def _compile(pointers: int, numbers: tuple[str, ...], lines: Body) -> Any:
-    name = f"rows_{text_digest(lines)[:12]}"
-    parameters = ", ".join([*(f"p{k}" for k in range(pointers)), *numbers])
-    source = "\n    ".join([f"def {name}({parameters}):", *lines]) + "\n"
-    # Triton reads a kernel's source through `inspect`.
-    linecache.cache[f"<{name}>"] = len(source), None, source.splitlines(True), f"<{name}>"
-    scope = dict(vars(functions))
-    exec(compile(source, f"<{name}>", "exec"), scope)
-    return triton.jit(scope[name], do_not_specialize=numbers)
