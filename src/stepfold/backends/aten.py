@@ -12,6 +12,7 @@ from stepfold.backends.base import Engine, Job, bind_constants
 from stepfold.backends.cpu import kernels, spots
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.lowering import lower_to_kernels
+from stepfold.backends.cpu.lowering.halves import widen_halves
 from stepfold.backends.cuda.graphs import on_gpu
 from stepfold.base.options import Runtime
 from stepfold.graph.function import to_function, with_callees
@@ -20,7 +21,6 @@ from stepfold.passes.device import channels_last, is_on, move_to_device
 from stepfold.passes.loans import schedule_loans
 from stepfold.passes.products import use_bitsandbytes
 from stepfold.passes.projections import fuse_projections
-from stepfold.passes.widen import widen
 
 SIZES = "exact"
 COPIES_WEIGHTS = False
@@ -49,8 +49,7 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
                 rewrites.apply("linear", lower_packed, graph)
         rewrites.apply("bitsandbytes", use_bitsandbytes, graph)
     elif device.type == "cpu":
-        native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
-        rewrites.apply("widen", widen, graph, [dtype for dtype, supported in native.items() if not supported()])
+        rewrites.apply("widen", widen_halves, graph)
         if kernels.supported():
             lower_to_kernels(graph, rewrites)
 

@@ -115,15 +115,19 @@ def emit_narrow(node: Node, x: Node, kind: str, peaks: Sequence[int], shared: di
         packed = once(to_fp8, weight, scale, like=replace(spec(weight), dtype=FP8))
         narrow = once(to_fp8, x, x_scale, like=replace(spec(x), dtype=FP8))
         return emit(node, fp8_linear, narrow, packed, bias, x_scale, scale, spec(node).dtype, like=spec(node))
+    if kind == "bf16":  # The backend lowers this as it does a bfloat16 model's layers.
+        half = torch.bfloat16
+        operands = [
+            item and once(aten._to_copy.default, item, dtype=half, like=replace(spec(item), dtype=half))
+            for item in (x, weight, bias)
+        ]
+        product = emit(node, aten.linear.default, *operands, like=replace(spec(node), dtype=half))
+        return emit(node, aten._to_copy.default, product, dtype=torch.float32, like=spec(node))
 
-    from stepfold.backends.cpu.kernels.narrow import narrow_linear, pack_bf16, pack_int8, quantise, weight_scales
+    from stepfold.backends.cpu.kernels.narrow import narrow_linear, pack_int8, quantise, weight_scales
 
     rows = spec(x).numel // inputs
     bias = bias and once(aten.contiguous.default, bias, like=spec(bias))
-    if kind == "bf16":
-        packed = once(pack_bf16, weight, rows, like=replace(spec(weight), dtype=torch.bfloat16))
-        narrow = once(aten._to_copy.default, x, dtype=torch.bfloat16, like=replace(spec(x), dtype=torch.bfloat16))
-        return emit(node, narrow_linear, narrow, packed, bias, like=spec(node))
     # A channel that calibration saw as nearly silent must not be amplified without bound.
     smoothing = constant(sizes.clamp_min(sizes.median() / 4).rsqrt())
     scales = once(weight_scales, weight, smoothing, like=spec(weight).reshaped(outputs))

@@ -34,7 +34,7 @@ def launches(monkeypatch):
             scheme = SCHEMES[arguments[0]]
             counts.update(winograd=scheme.tile > 1, upsample=scheme.upsamples)
         elif name == "linear":
-            counts.update(strassen=arguments[7])
+            counts.update(strassen=arguments[6])
 
     monkeypatch.setattr(Kernel, "__call__", counted)
     return counts

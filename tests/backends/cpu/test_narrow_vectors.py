@@ -17,5 +17,5 @@ sys.exit(pytest.main(["-q", {!r}]))
 
 @pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
 def test_kernels_on_narrower_vectors():
-    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avx,+sse4.2"}
+    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+avx,+sse4.2"}
     assert python(CODE.format(str(Path(__file__).with_name("test_kernels.py"))), **features).startswith("8")

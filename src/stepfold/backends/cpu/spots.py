@@ -23,6 +23,7 @@ from stepfold.backends.cpu.kernels.simd import PANEL
 from stepfold.backends.cpu.kernels.winograd import SCHEMES
 from stepfold.backends.cpu.lowering.sharing import attend_shared, convolve_shared
 from stepfold.base.accuracy import LIMITS, check
+from stepfold.graph.packed import unpack
 
 Pair = tuple[Tensor, Tensor]  # a sample of a kernel's result, and what it should be
 
@@ -55,7 +56,7 @@ def checked(kernel: Any) -> Any:
         if seen is not None and key not in seen:
             seen.add(key)
             actual, expected = sample(result, *args, **kwargs)
-            check([actual], [expected], LIMITS[torch.float32])
+            check([actual], [expected], LIMITS[torch.bfloat16 if kwargs.get("pairs") else torch.float32])
         return result
 
     return run
@@ -74,8 +75,16 @@ def _finish(value: Tensor, pick: Callable[[Tensor], Tensor], activation: str = "
 
 def _linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, width: int, **rest: Any) -> Pair:
     columns = _ends(width)
-    rows = torch.stack([weight[i // PANEL, :, i % PANEL] if weight.ndim == 3 else weight[i] for i in columns])
-    expected = F.linear(x, rows, None if bias is None else bias[columns])
+    if packing := rest.get("packing"):
+        kind, (outputs, inputs), *types = packing
+        columns, scale = _ends(outputs), rest["scale"]
+        data = weight.contiguous().view(torch.uint8).view(outputs, -1)[columns]
+        rows = unpack(data, scale if scale is None else scale.expand(outputs, -1)[columns], kind, (3, inputs), *types)
+    elif weight.ndim == 3:
+        rows = torch.stack([weight[i // PANEL, :, i % PANEL] for i in columns]).view(x.dtype)
+    else:
+        rows = weight[columns := _ends(len(weight))]
+    expected = F.linear(x.float(), rows.float(), None if bias is None else bias[columns])
     return result[..., columns], _finish(expected, lambda operand: operand[..., columns], **rest)
 
 
@@ -98,7 +107,7 @@ def _convolve(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, sh
     return pick(result), _finish(expected, pick, **rest)
 
 
-def _attend(result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, _: bool) -> Pair:
+def _attend(result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, *_: Any, **__: Any) -> Pair:
     rows = _ends(query.shape[2])
     mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
     expected = F.scaled_dot_product_attention(query[:, :, rows], key, value, mask, scale=scale, enable_gqa=True)

@@ -1,4 +1,4 @@
-"""Single-precision CPU kernels, written in Numba on explicit vectors and run on torch's own thread pool."""
+"""CPU kernels that sum in single precision, written in Numba on explicit vectors and run on torch's own thread pool."""
 
 import torch
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels import buffers
-from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, unbits, unpack
-from stepfold.backends.cpu.kernels.product import LINE, multiply
+from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, invoke, unbits, unpack
+from stepfold.backends.cpu.kernels.product import LINE, multiplier
 from stepfold.backends.cpu.kernels.simd import (
     LANES,
     PANEL,
@@ -24,6 +24,8 @@ from stepfold.backends.cpu.kernels.simd import (
     lane_sum,
     load,
     maximum,
+    pair_across,
+    pair_along,
     prefetch,
     read,
     splat,
@@ -39,8 +41,13 @@ _UNDERFLOW = 110
 _LOWEST = torch.finfo(torch.float32).min
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, prune: bool) -> Tensor:
-    """Tensors are (batch, heads, tokens, width). A mask is the same for every query. Heads of keys may be shared."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, prune: bool, pairs: bool = False
+) -> Tensor:
+    """Tensors are (batch, heads, tokens, width). A mask is the same for every query. Heads of keys may be shared.
+
+    With `pairs`, both products round their operands to bfloat16. Keys then have an even width, and values at least LANES.
+    """
     query, key, value = (item if item.stride(3) == 1 else item.contiguous() for item in (query, key, value))
     (batch, heads, queries, depth), (_, key_heads, keys, width) = query.shape, value.shape
     bias, reach = (0, 0, 0, 0), math.inf
@@ -52,7 +59,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         mask = mask.expand(batch, heads, 1, keys)
         bias = (at(mask), mask.stride(0), mask.stride(1), mask.stride(3))
     threads = torch.get_num_threads()
-    size = -(-(keys * (depth + width + 2) + (depth + width + _KEYS + 2) * PANEL) // LANES) * LANES
+    size = -(-(keys * (depth + width + 2) + (depth + width + _KEYS + 4) * PANEL + width) // LANES) * LANES
     out, scratch = buffers.empty((batch, queries, heads, width)), buffers.empty((threads * size,))
     _attend(
         threads,
@@ -60,6 +67,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         *(number for item in (query, key, value) for number in (at(item), *item.stride()[:3])),
         *bias,
         *(keys, depth, width, prune, bits(reach)),
+        *(pairs, multiplier(pairs).compile()),
     )
     return out.transpose(1, 2)
 
@@ -148,18 +156,36 @@ def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int
 
 
 @helper
-def _soften(scores: int, count: int, biases: int, counts: int, peak: int, total: int, sums: int, width: int) -> None:
+def _pair_rows(rows: int, count: int, width: int) -> None:
+    """Make pairs of each two rows, in place. An odd one is paired with zeros. This may spoil a row and a vector more."""
+    for d in range(0, width * (count % 2), LANES):
+        store(rows + count * width + d, splat(0))
+    for j in range((count + 1) // 2):
+        source, target = rows + 2 * j * width, rows + j * width
+        for d in range(0, width, LANES):
+            store(target + d, pair_across(load(source + d), load(source + width + d)))
+
+
+@helper
+def _soften(scores: int, count: int, biases: int, counts: int, peak: int, sums: int, width: int, pairs: int) -> None:
     """Turn one vector of queries' scores into weights, and rescale what has been summed so far to the new peak."""
     old = even = odd = load(peak)
     for j in range(count):
         even, odd = odd, maximum(load(scores + j * PANEL) + splat(read(biases + j)), even)
     new = maximum(even, odd)
-    shrink = exp(old - new)
+    shrink, total = exp(old - new), peak + PANEL
     running = load(total) * shrink
-    for j in range(count):
-        weight = exp(load(scores + j * PANEL) + splat(read(biases + j)) - new)
-        running = fma(weight, splat(read(counts + j)), running)
-        store(scores + j * PANEL, weight)
+    for j in range(0, count, 2):
+        first, second = exp(load(scores + j * PANEL) + splat(read(biases + j)) - new), splat(0)
+        running = fma(first, splat(read(counts + j)), running)
+        if j + 1 < count:
+            second = exp(load(scores + (j + 1) * PANEL) + splat(read(biases + j + 1)) - new)
+            running = fma(second, splat(read(counts + j + 1)), running)
+        if pairs:
+            store(scores + j * (PANEL // 2), pair_across(first, second))
+        else:
+            store(scores + j * PANEL, first)
+            store(scores + (j + 1) * PANEL, second)
     store(peak, new)
     store(total, running)
     for d in range(width):
@@ -170,7 +196,7 @@ def _soften(scores: int, count: int, biases: int, counts: int, peak: int, total:
 def _attend(begin: int, end: int, context: int) -> None:
     threads, batch, heads, sharing, queries, scale, out, scratch, size = unpack(context, 0, 9)
     q, k, v, m = unpack(context, 9, 4), unpack(context, 13, 4), unpack(context, 17, 4), unpack(context, 21, 4)
-    sizes = unpack(context, 25, 5)
+    sizes, (pairs, product) = unpack(context, 25, 5), unpack(context, 30, 2)
     keys, depth, width = sizes[0], sizes[1], sizes[2]
     panel = scratch + begin * size
     sums = panel + depth * PANEL
@@ -178,8 +204,8 @@ def _attend(begin: int, end: int, context: int) -> None:
     peaks = scores + _KEYS * PANEL
     totals = peaks + PANEL
     kept_keys = totals + PANEL
-    kept_values = kept_keys + keys * depth
-    biases = kept_values + keys * width
+    kept_values = kept_keys + keys * depth + (-keys * depth & LANES - 1)
+    biases = kept_values + (keys + 1) * width + LANES
     counts = biases + keys
 
     blocks, gathered, kept = (queries + PANEL - 1) // PANEL, -1, 0
@@ -191,6 +217,10 @@ def _attend(begin: int, end: int, context: int) -> None:
             sources = (key, k[3], value, v[3], m[0] + n * m[1] + head * m[2], m[3])
             targets = (kept_keys, kept_values, biases, counts)
             kept = _gather(sources, sizes, targets, True) or _gather(sources, sizes, targets, False)
+            if pairs:
+                for j in range(0, kept * depth // 2, LANES):
+                    store(kept_keys + j, pair_along(load(kept_keys + 2 * j), load(kept_keys + 2 * j + LANES)))
+                _pair_rows(kept_values, kept, width)
         count = min(PANEL, queries - first)
         vectors = (count + LANES - 1) // LANES
         for j in range(0, depth * PANEL if count < PANEL else 0, LANES):
@@ -198,17 +228,20 @@ def _attend(begin: int, end: int, context: int) -> None:
         _copy_transposed(q[0] + n * q[1] + head * q[2] + first * q[3], q[3], panel, PANEL, count, depth)
         for j in range(0, depth * PANEL, LANES):
             store(panel + j, load(panel + j) * splat(unbits(scale)))
+        if pairs:
+            _pair_rows(panel, depth, PANEL)
         for j in range(0, PANEL, LANES):
             store(peaks + j, splat(_LOWEST))
             store(totals + j, splat(0))
 
         for start in range(0, kept, _KEYS):
             length = min(_KEYS, kept - start)
-            multiply(length, vectors, depth, kept_keys + start * depth, depth, 1, panel, PANEL, scores, 0, 0)
-            summed = width if start else 0
+            row, summed = depth >> pairs, width if start else 0
+            invoke(product, length, vectors, row, kept_keys + start * row, row, 1, panel, PANEL, scores, 0, 0)
             for j in range(0, vectors * LANES, LANES):
-                _soften(scores + j, length, biases + start, counts + start, peaks + j, totals + j, sums + j, summed)
-            multiply(width, vectors, length, kept_values + start * width, 1, width, scores, PANEL, sums, start, 0)
+                _soften(scores + j, length, biases + start, counts + start, peaks + j, sums + j, summed, pairs)
+            values = kept_values + (start >> pairs) * width
+            invoke(product, width, vectors, length + pairs >> pairs, values, 1, width, scores, PANEL, sums, start, 0)
 
         for j in range(0, vectors * LANES, LANES):
             # The best key has a weight of 1. If none has any weight, torch gives zeros too.

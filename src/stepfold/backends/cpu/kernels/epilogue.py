@@ -1,18 +1,26 @@
 """Describe a kernel's result, and the elementwise operands that go into it, as `product.finish` wants them."""
 
+import torch
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels.launch import at
 from stepfold.backends.cpu.kernels.product import ACTIVATIONS
+from stepfold.base.tensors import address
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return a contiguous tensor that `at` can address. A weight in a mapped file may start between two floats."""
+    return tensor.clone(memory_format=torch.contiguous_format) if address(tensor) % 4 else tensor.contiguous()
 
 
 def as_rows(tensor: Tensor) -> tuple[Tensor, int]:
     """Return a tensor whose rows are dense and evenly spaced, and their spacing. It is a copy only if need be."""
-    if tensor.is_contiguous():
-        return tensor, tensor.shape[-1]
-    rows = tensor.reshape(-1, tensor.shape[-1])
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    return rows, rows.stride(0)
+    if not tensor.is_contiguous():
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        if rows.stride(1) == 1 and not (address(rows) | rows.stride(0) * rows.itemsize) % 4:
+            return rows, rows.stride(0)
+        tensor = rows
+    return aligned(tensor), tensor.shape[-1]
 
 
 def describe(
@@ -24,6 +32,8 @@ def describe(
         if operand is None:
             arguments += (0, 0, 1)
         else:
+            if operand.ndim < out.ndim and operand.numel() > out.shape[-1]:  # Several inputs may have been stacked.
+                operand = operand.expand(*out.shape[: -operand.ndim], *operand.shape)
             rows, spacing = as_rows(operand)
             arguments += (at(rows), spacing, out.numel() // operand.numel())
             alive.append(rows)

@@ -15,6 +15,7 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -22,7 +23,6 @@ from stepfold.backends.cpu.kernels.simd import INT
 from stepfold.base.tensors import address, text_digest
 from stepfold.errors import summarise
 
-_SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
 _SOURCES = text_digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])[:12]
 _FORK_WAIT_SECONDS = 60
 
@@ -58,11 +58,8 @@ def _parallel_for() -> Any:
     return function
 
 
-class Kernel:
-    """Decorates `function(begin, end, context)`, which does the work of threads `begin` to `end`.
-
-    `context` holds the number of threads, then the launch's arguments: `unpack` reads them.
-    """
+class Routine:
+    """Decorates a function of integers, which is compiled when first wanted. Kernels `invoke` it by its address."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         # Numba names its cache after the function, and watches only that function's file.
@@ -70,7 +67,12 @@ class Kernel:
         self._function = function
         self._compiled: Any = None
 
+    @property
+    def _signature(self) -> Any:
+        return types.void(*[types.int64] * self._function.__code__.co_argcount)
+
     def compile(self) -> int:
+        """Return the code's address."""
         if self._compiled is None:
             try:
                 with _lock:
@@ -83,14 +85,23 @@ class Kernel:
 
     def _build(self) -> Any:
         try:
-            return numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(self._function)
+            return numba.cfunc(self._signature, error_model="numpy", cache=True)(self._function)
         except Exception as error:  # Numba's cache is damaged, or there is nowhere to write it.
             logging.getLogger("stepfold").warning(
                 "Compiling the kernel %s without Numba's cache (%s). Set NUMBA_CACHE_DIR to an empty, writable folder.",
                 self._function.__name__,
                 summarise(error),
             )
-            return numba.cfunc(_SIGNATURE, error_model="numpy")(self._function)
+            return numba.cfunc(self._signature, error_model="numpy")(self._function)
+
+
+class Kernel(Routine):
+    """Decorates `function(begin, end, context)`, which does the work of threads `begin` to `end`.
+
+    `context` holds the number of threads, then the launch's arguments: `unpack` reads them.
+    """
+
+    _signature = types.void(types.int64, types.int64, types.voidptr)
 
     def __call__(self, threads: int, *arguments: int) -> None:
         context = struct.pack(f"{len(arguments) + 1}q", threads, *arguments)
@@ -128,3 +139,16 @@ def unpack(_: Any, context: Any, start: Any, count: Any) -> Any:
         return target.make_tuple(builder, kind, [builder.load(builder.gep(first, [INT(i)])) for i in range(len(kind))])
 
     return kind(context, types.int64, count), generate
+
+
+@intrinsic
+def invoke(_: Any, *given: Any) -> Any:
+    """Call the routine whose address is the first argument."""
+
+    def generate(target: Any, builder: Any, _: Any, values: Any) -> None:
+        items = zip(cgutils.unpack_tuple(builder, values[0]), given, strict=True)
+        routine, *arguments = (target.cast(builder, *item, types.int64) for item in items)
+        signature = ir.FunctionType(ir.VoidType(), [INT] * len(arguments))
+        builder.call(builder.inttoptr(routine, signature.as_pointer()), arguments)
+
+    return types.void(types.StarArgTuple.from_types(given)), generate

@@ -8,13 +8,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers, strassen
 from stepfold.backends.cpu.kernels.epilogue import as_rows, describe
-from stepfold.backends.cpu.kernels.launch import Kernel, at, unpack
-from stepfold.backends.cpu.kernels.product import expect_rows, finish, multiply, pack_panel
+from stepfold.backends.cpu.kernels.launch import Kernel, at, invoke, unpack
+from stepfold.backends.cpu.kernels.product import expect_rows, finish, multiplier
+from stepfold.backends.cpu.kernels.reader import FIELDS, Packing, locate, read_panel, slice_length
 from stepfold.backends.cpu.kernels.simd import LANES, PANEL, ROWS, VECTORS, helper
 
 # A slice of a panel and the next one stay in the second-level cache.
 _DEPTH = 512
-# Rows that share one pass over the weights. Unpacked weights are rearranged in each pass, so they get more.
+# A product of no more rows than this is too brief to hide the fetching of its next weights.
+_FEW_ROWS = 4 * ROWS
+# Rows that share one pass over the weights. Those that are not in panels are rearranged in each pass, so they get more.
 BLOCK_ROWS = {True: 43 * ROWS, False: 171 * ROWS}
 
 _packed = WeakIdKeyDictionary()
@@ -31,6 +34,11 @@ def pack(weight: Tensor) -> Tensor:
     return packed
 
 
+def pack_pairs(weight: Tensor) -> Tensor:
+    """Rearrange bfloat16 weights as (panels, inputs / 2, PANEL) pairs."""
+    return pack(weight.clone(memory_format=torch.contiguous_format).view(torch.float32))
+
+
 def pack_once(matrix: Tensor) -> Tensor:
     """Pack an (..., inputs, outputs) matrix that nothing will edit, and keep the result while the matrix lives."""
     packed = _packed.get(matrix)
@@ -39,9 +47,14 @@ def pack_once(matrix: Tensor) -> Tensor:
     return packed  # type: ignore[no-any-return]
 
 
-def suits_strassen(rows: int, depth: int, width: int) -> bool:
+def suits_strassen(rows: int, depth: int, width: int, span: int = LANES) -> bool:
     """Tell whether a product is large enough in every direction for the sums to cost less than they save."""
-    return rows >= 192 and depth >= 512 and width >= 512 and depth % (2 * LANES) == 0 and width % (2 * PANEL) == 0
+    return rows >= 192 and depth >= 512 and width >= 512 and depth % (2 * span) == 0 and width % (2 * PANEL) == 0
+
+
+def to_pairs(x: Tensor) -> Tensor:
+    """Round a layer's input to bfloat16."""
+    return buffers.empty((*x.shape[:-1], x.shape[-1] // 2)).view(torch.bfloat16).copy_(x)
 
 
 def linear(
@@ -53,31 +66,37 @@ def linear(
     factor: Tensor | None = None,
     addend: Tensor | None = None,
     halve: bool = False,
+    packing: Packing | None = None,
+    scale: Tensor | None = None,
 ) -> Tensor:
-    """`weight` is packed, or is the layer's own with sides that are multiples of LANES, as `width` always is.
+    """`weight` is in panels, or is read where it lies: see `reader.locate`. `width` is a multiple of LANES.
 
-    `halve` asks for Strassen's method, on packed weights that suit it.
+    The result is fp32. So is `x`, or else it is bfloat16, as the weight's values then are, and the two are multiplied
+    as pairs. `halve` asks for Strassen's method, on an fp32 product that suits it.
     """
+    pairs, threads = x.dtype is torch.bfloat16, torch.get_num_threads()
     source, spacing = as_rows(x)
-    depth, packed, threads = x.shape[-1], weight.ndim == 3, torch.get_num_threads()
-    rows = x.numel() // depth
-    blocks, share = _schedule(rows, depth, width, packed, halve, threads)
+    depth, rows = x.shape[-1] >> pairs, x.numel() // x.shape[-1]
+    place, _kept = locate(weight, packing, scale, pairs)
+    blocks, share = _schedule(rows, depth, width, not place[0], halve, threads)
     out, scratch = buffers.empty((*x.shape[:-1], width)), buffers.empty((threads * share,))
     epilogue, _alive = describe(out, bias, activation, factor, addend)
-    weight = weight.contiguous()
-    operands = (at(source), spacing, at(weight), packed, halve)
-    _linear(threads, rows, width, depth, *operands, blocks, at(scratch), share, *epilogue)
+    operands = (at(source), spacing >> pairs, multiplier(pairs).compile(), halve)
+    _linear(threads, rows, width, depth, *operands, blocks, at(scratch), share, *epilogue, *place)
     return out
 
 
+linear.by_rows = True  # type: ignore[attr-defined]
+
+
 @lru_cache(maxsize=4096)
-def _schedule(rows: int, depth: int, width: int, packed: bool, halve: bool, threads: int) -> tuple[int, int]:
+def _schedule(rows: int, depth: int, width: int, panels: bool, halve: bool, threads: int) -> tuple[int, int]:
     """Return the number of blocks of rows, and the scratch floats that a thread needs."""
-    blocks, columns = -(-rows // (BLOCK_ROWS[packed] * (1 + halve))), -(-width // (PANEL << halve))
+    blocks, columns = -(-rows // (2 * BLOCK_ROWS[True] if halve else BLOCK_ROWS[panels])), -(-width // (PANEL << halve))
     while blocks * columns % threads and blocks * columns < 12 * threads and rows > 4 * ROWS * (blocks + 1):
         blocks += 1
     most = -(-rows // blocks) + 2
-    return blocks, strassen.scratch_floats(most, depth) if halve else (most + (0 if packed else _DEPTH)) * PANEL
+    return blocks, strassen.scratch_floats(most, depth) if halve else (most + (0 if panels else _DEPTH)) * PANEL
 
 
 @helper
@@ -89,12 +108,10 @@ def _write_panel(sums: int, first: int, count: int, column: int, vectors: int, e
 
 @Kernel
 def _linear(begin: int, end: int, context: int) -> None:
-    threads, rows, width, depth, x, spacing, weight, packed, halve, blocks, scratch, share = unpack(context, 0, 12)
-    epilogue = unpack(context, 12, 10)
-    span = PANEL << halve
+    threads, rows, width, depth, x, spacing, product, halve, blocks, scratch, share = unpack(context, 0, 11)
+    epilogue, weight = unpack(context, 11, 10), unpack(context, 21, FIELDS)
+    span, stride = PANEL << halve, slice_length(weight, depth, _DEPTH)
     columns, sums = (width + span - 1) // span, scratch + begin * share
-    slices = (depth + _DEPTH - 1) // _DEPTH
-    stride = ((depth + slices - 1) // slices + LANES - 1) // LANES * LANES
     summed, half = -1, 0
     for item in range(blocks * columns * begin // threads, blocks * columns * end // threads):
         block, start = item // columns, item % columns * span
@@ -104,22 +121,17 @@ def _linear(begin: int, end: int, context: int) -> None:
             summed, half = block, count // 2 * strassen.sum_rows(x + first * spacing, spacing, count // 2, depth, sums)
         out = 0
         if half:
-            out = strassen.multiply_pair(x + first * spacing, spacing, half, depth, sums, weight + start * depth)
+            out = strassen.multiply_panels(product, x + first * spacing, spacing, half, depth, sums, weight, start)
             half = half if out else 0  # The block's other panels would probably be done twice too.
         if out:
             _write_panel(out, first, 2 * half, start, VECTORS, epilogue)
             _write_panel(out + 2 * half * PANEL, first, 2 * half, start + PANEL, VECTORS, epilogue)
             first, count = first + 2 * half, count - 2 * half
-        own = sums + share - count * PANEL  # past the sums of rows, which the next pair needs
+        own = sums + share - count * PANEL  # past the sums of rows, which the next two panels need
         for column in range(start, min(start + span, width) if count else start, PANEL):
             vectors = min(PANEL, width - column) // LANES
             for k in range(0, depth, stride):
-                length = min(stride, depth - k)
-                if packed:
-                    panel = weight + column * depth + k * PANEL
-                    ahead = panel + length * PANEL
-                else:
-                    panel, ahead = sums, 0
-                    pack_panel(weight + column * depth + k, depth, vectors, length, panel)
-                multiply(count, vectors, length, x + first * spacing + k, spacing, 1, panel, PANEL, own, k, ahead)
+                length, a = min(stride, depth - k), x + first * spacing + k
+                panel, ahead = read_panel(weight, depth, column, k, length, count > _FEW_ROWS, own - _DEPTH * PANEL)
+                invoke(product, count, vectors, length, a, spacing, 1, panel, PANEL, own, k, ahead)
             _write_panel(own, first, count, column, vectors, epilogue)

@@ -1,4 +1,4 @@
-"""Linear layers in int8 and bf16. The products are oneDNN's; these kernels do what comes before and after them."""
+"""Linear layers in int8. The products are oneDNN's; these kernels do what comes before and after them."""
 
 from functools import cache
 
@@ -44,10 +44,6 @@ def pack_int8(weight: Tensor, smoothing: Tensor, scales: Tensor, rows: int) -> T
     return torch.ops.onednn.qconv_prepack(kernels, scales, 1.0, _ZERO_POINT, *_POINTWISE, image)  # type: ignore[no-any-return]
 
 
-def pack_bf16(weight: Tensor, rows: int) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), rows)  # type: ignore[no-any-return]
-
-
 def quantise(x: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor]:
     """Return `x * smoothing` as bytes, and the scale of each row. The width is a multiple of LANES."""
     (source, spacing), width = as_rows(x), x.shape[-1]
@@ -61,22 +57,18 @@ def narrow_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    row_scales: Tensor | None = None,
-    scales: Tensor | None = None,
+    row_scales: Tensor,
+    scales: Tensor,
     activation: str = "none",
     factor: Tensor | None = None,
     addend: Tensor | None = None,
 ) -> Tensor:
-    """Multiply bytes from `quantise` by packed int8 weights, or without scales, bf16 by bf16. The result is fp32."""
-    if scales is None:
-        out = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "").float()
-    else:
-        image, offsets = x.view(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2), _no_offsets(len(scales))
-        out = torch.ops.onednn.qconv_pointwise.default(
-            image, 1.0, _ZERO_POINT, weight, scales, offsets, None, *_POINTWISE, 1.0, 0, torch.float32, "none", [], ""
-        )
-        out = out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-    out = out.contiguous()
+    """Multiply bytes from `quantise` by packed int8 weights. The result is fp32."""
+    image, offsets = x.view(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2), _no_offsets(len(scales))
+    out = torch.ops.onednn.qconv_pointwise.default(
+        image, 1.0, _ZERO_POINT, weight, scales, offsets, None, *_POINTWISE, 1.0, 0, torch.float32, "none", [], ""
+    )
+    out = out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1).contiguous()
     epilogue, _alive = describe(out, bias, activation, factor, addend)
     _finish(threads_for(out), out.numel() // out.shape[-1], at(row_scales), *epilogue)
     return out  # type: ignore[no-any-return]
@@ -110,9 +102,7 @@ def _finish(begin: int, end: int, context: int) -> None:
     epilogue = unpack(context, 3, 10)
     out, width = epilogue[:2]
     for row in range(rows * begin // threads, rows * end // threads):
-        target = out + row * width
-        if scales:
-            scale = splat(read(scales + row))
-            for c in range(0, width, LANES):
-                store(target + c, load(target + c) * scale)
+        target, scale = out + row * width, splat(read(scales + row))
+        for c in range(0, width, LANES):
+            store(target + c, load(target + c) * scale)
         finish(target, row, 1, 0, width // LANES, epilogue)

@@ -1,11 +1,14 @@
 """The matrix product inside every kernel, and the elementwise work that can follow it for free."""
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
+from stepfold.backends.cpu.kernels.launch import Routine
 from stepfold.backends.cpu.kernels.simd import (
     INT,
     LANES,
@@ -31,8 +34,7 @@ ACTIVATIONS = ("none", "silu", "gelu_tanh", "gelu", "relu")
 LINE = 16  # floats in a cache line
 
 
-@instruction(types.void, *[types.int64] * 12)
-def _tile(emit: Emitter, rows: Any, vectors: Any, *operands: Any) -> None:
+def _write_tiles(step: Callable[..., Any], emit: Emitter, rows: Any, vectors: Any, *operands: Any) -> None:
     """Branch to the loop that is written out for this many rows and vectors."""
     builder = emit.builder
     builder.function.attributes.add("noinline")
@@ -43,12 +45,12 @@ def _tile(emit: Emitter, rows: Any, vectors: Any, *operands: Any) -> None:
             block = builder.append_basic_block()
             switch.add_case(height * (VECTORS + 1) + width, block)
             builder.position_at_end(block)
-            _write_tile(emit, height, width, *operands)
+            _write_tile(step, emit, height, width, *operands)
             builder.branch(done)
     builder.position_at_end(done)
 
 
-def _write_tile(emit: Emitter, height: int, width: int, *operands: Any) -> None:
+def _write_tile(step: Callable[..., Any], emit: Emitter, height: int, width: int, *operands: Any) -> None:
     builder = emit.builder
     depth, a, a_row, a_step, b, b_step, c, accumulate, ahead, ahead_step = operands
     a, b, c, ahead = map(emit.pointer, (a, b, c, ahead))
@@ -70,7 +72,7 @@ def _write_tile(emit: Emitter, height: int, width: int, *operands: Any) -> None:
         for i, row in enumerate(rows):
             value = emit.splat(builder.load(builder.gep(row, [along])))
             for j, column in enumerate(columns):
-                builder.store(emit.fma(value, column, builder.load(sums[i, j])), sums[i, j])
+                builder.store(step(emit, value, column, builder.load(sums[i, j])), sums[i, j])
     places = {(i, j): emit.offset(c, i * PANEL + j * LANES) for i, j in cells}
     with builder.if_then(builder.icmp_signed("!=", accumulate, INT(0))):
         for cell in cells:
@@ -79,34 +81,58 @@ def _write_tile(emit: Emitter, height: int, width: int, *operands: Any) -> None:
         emit.store(places[cell], builder.load(sums[cell]))
 
 
-@helper
-def multiply(
-    rows: int,
-    vectors: int,
-    depth: int,
-    a: int,
-    a_row: int,
-    a_step: int,
-    b: int,
-    b_step: int,
-    c: int,
-    add: int,
-    ahead: int,
-) -> None:
-    """Compute c[rows, PANEL] = a[rows, depth] @ b[depth, vectors * LANES], plus c itself if `add`.
+def _multiplier(step: Callable[..., Any]) -> Any:
+    tile = instruction(types.void, *[types.int64] * 12)(partial(_write_tiles, step))
 
-    Meanwhile the `depth * PANEL` floats at `ahead`, the next b, are fetched from memory at an even pace.
-    """
-    blocks = (rows + ROWS - 1) // ROWS
-    base, extra = rows // blocks, rows % blocks
-    pace = min(PANEL // 2, (PANEL + blocks - 1) // blocks) if ahead else 0
-    ahead = ahead if ahead else b
-    for block in range(blocks):
-        height = base + (block < extra)
-        _tile(height, vectors, depth, a, a_row, a_step, b, b_step, c, add, ahead, pace)
-        a += height * a_row
-        c += height * PANEL
-        ahead += depth * pace
+    def multiply(
+        rows: int,
+        vectors: int,
+        depth: int,
+        a: int,
+        a_row: int,
+        a_step: int,
+        b: int,
+        b_step: int,
+        c: int,
+        add: int,
+        ahead: int,
+    ) -> None:
+        """Compute c[rows, PANEL] = a[rows, depth] @ b[depth, vectors * LANES], plus c itself if `add`.
+
+        Meanwhile the `depth * PANEL` floats at `ahead`, the next b, are fetched from memory at an even pace.
+        """
+        blocks = (rows + ROWS - 1) // ROWS
+        base, extra = rows // blocks, rows % blocks
+        pace = min(PANEL // 2, (PANEL + blocks - 1) // blocks) if ahead else 0
+        ahead = ahead if ahead else b
+        for block in range(blocks):
+            height = base + (block < extra)
+            tile(height, vectors, depth, a, a_row, a_step, b, b_step, c, add, ahead, pace)
+            a += height * a_row
+            c += height * PANEL
+            ahead += depth * pace
+
+    multiply.__qualname__ = f"multiply_by_{step.__name__}"  # Cached kernels share code that has the same name.
+    return helper(multiply)
+
+
+multiply, _multiply_pairs = _multiplier(Emitter.fma), _multiplier(Emitter.fma_pairs)
+
+
+@cache
+def multiplier(pairs: bool) -> Routine:
+    """Return `multiply` for kernels to `invoke`: on floats, or with a and b as pairs along their depth."""
+
+    def product(
+        m: int, n: int, depth: int, a: int, a_row: int, a_step: int, b: int, b_step: int, c: int, add: int, ahead: int
+    ) -> None:
+        if pairs:
+            _multiply_pairs(m, n, depth, a, a_row, a_step, b, b_step, c, add, ahead)
+        else:
+            multiply(m, n, depth, a, a_row, a_step, b, b_step, c, add, ahead)
+
+    product.__qualname__ = "product_of_pairs" if pairs else "product"
+    return Routine(product)
 
 
 @helper

@@ -1,12 +1,13 @@
 """A vector of floats for Numba, as wide as the processor's registers.
 
 Kernels address memory by float: an address is the byte address divided by four, so that strides need no scaling.
+A *pair* is two bfloat16 numbers in the place of one float.
 """
 
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 from numpy.polynomial import Chebyshev, Polynomial
 
-_WIDE = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_WIDE = "+avx512f" in _FEATURES
+MULTIPLIES_PAIRS = "+avx512bf16" in _FEATURES
+CONVERTS_FP16 = "+f16c" in _FEATURES
 LANES = 16 if _WIDE else 8
 # A product keeps ROWS x VECTORS accumulators in registers: 24 of 32, or 12 of 16.
 ROWS = 6
@@ -26,7 +30,8 @@ PANEL = VECTORS * LANES
 
 FLOAT, INT, INT32 = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 VECTOR = ir.VectorType(FLOAT, LANES)
-_BITS = ir.VectorType(INT32, LANES)
+WORDS = ir.VectorType(INT32, LANES)
+INTERLEAVED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -74,20 +79,40 @@ class Emitter:
         if isinstance(value, (int, float)):
             return VECTOR([float(value)] * LANES)
         first = self.builder.insert_element(VECTOR(None), value, INT32(0))
-        return self.builder.shuffle_vector(first, first, _BITS(None))
+        return self.builder.shuffle_vector(first, first, WORDS(None))
 
     def call(self, name: str, *values: Any) -> Any:
-        signature = ir.FunctionType(VECTOR, [VECTOR] * len(values))
-        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{LANES}f32")
-        return self.builder.call(function, values)
+        return self.intrinsic(f"{name}.v{LANES}f32", VECTOR, *values)
+
+    def intrinsic(self, name: str, result: Any, *values: Any) -> Any:
+        signature = ir.FunctionType(result, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), values)
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return self.call("fmuladd", a, b, c)
 
     def prefetch(self, pointer: Any) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        self.builder.call(function, [pointer, INT32(0), INT32(2), INT32(1)])  # for reading, into L2
+        self.intrinsic("prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))  # for reading, into L2
+
+    def fma_pairs(self, a: Any, b: Any, c: Any) -> Any:
+        """Add both products of each lane's pairs."""
+        words = (self.builder.bitcast(item, WORDS) for item in (a, b))
+        return self.intrinsic("x86.avx512bf16.dpbf16ps.512", VECTOR, c, *words)
+
+    def pairs(self, first: Any, second: Any, order: Sequence[int]) -> Any:
+        """Round two vectors to bfloat16, and lay their values out in one in this order."""
+        halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+        both = self.intrinsic("x86.avx512bf16.cvtne2ps2bf16.512", halves, second, first)
+        both = self.builder.shuffle_vector(both, both, ir.VectorType(INT32, 2 * LANES)(list(order)))
+        return self.builder.bitcast(both, VECTOR)
+
+    def transposed(self, rows: Sequence[Any]) -> Sequence[Any]:
+        """Transpose a square of LANES vectors, by interleaving its halves log2(LANES) times."""
+        half = LANES // 2
+        masks = [WORDS([start + i // 2 + LANES * (i % 2) for i in range(LANES)]) for start in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [self.builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
+        return rows
 
     @contextlib.contextmanager
     def loop(self, count: Any) -> Iterator[Any]:
@@ -135,7 +160,7 @@ def store(emit: Emitter, address: Any, value: Any) -> None:
 def store_bytes(emit: Emitter, address: Any, value: Any) -> None:
     """Round values between 0 and 256 down, and store each as one byte."""
     builder, kind = emit.builder, ir.VectorType(ir.IntType(8), LANES)
-    narrow = builder.trunc(builder.fptosi(value, _BITS), kind)
+    narrow = builder.trunc(builder.fptosi(value, WORDS), kind)
     builder.store(narrow, builder.bitcast(emit.pointer(address), kind.as_pointer()), align=1)
 
 
@@ -190,7 +215,7 @@ def _across(combine: Callable[[Emitter, Any, Any], Any]) -> Any:
     @instruction(types.float32, vector)
     def reduce(emit: Emitter, value: Any) -> Any:
         for shift in (LANES >> i for i in range(1, LANES.bit_length())):
-            turned = emit.builder.shuffle_vector(value, value, _BITS([i ^ shift for i in range(LANES)]))
+            turned = emit.builder.shuffle_vector(value, value, WORDS([i ^ shift for i in range(LANES)]))
             value = combine(emit, value, turned)
         return emit.builder.extract_element(value, INT32(0))
 
@@ -222,20 +247,28 @@ def exp(emit: Emitter, x: Any) -> Any:
     series = emit.splat(_EXP_SERIES[-1])
     for coefficient in _EXP_SERIES[-2::-1]:
         series = emit.fma(series, rest, emit.splat(coefficient))
-    scale = builder.bitcast(builder.shl(builder.bitcast(shifted, _BITS), _BITS([23] * LANES)), VECTOR)
+    scale = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS([23] * LANES)), VECTOR)
     return emit.choose("<", x, emit.splat(_EXP_LOWEST), emit.splat(0), builder.fmul(series, scale))
 
 
 @instruction(types.void, types.int64, types.int64, types.int64, types.int64)
 def transpose(emit: Emitter, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
-    """Transpose a square of LANES floats a side, by interleaving its halves log2(LANES) times."""
-    source, target, half = emit.pointer(source), emit.pointer(target), LANES // 2
-    rows = [emit.load(emit.offset(source, source_step, i)) for i in range(LANES)]
-    masks = [_BITS([start + i // 2 + LANES * (i % 2) for i in range(LANES)]) for start in (0, half)]
-    for _ in range(half.bit_length()):
-        rows = [emit.builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
-    for i, row in enumerate(rows):
+    """Transpose a square of LANES floats a side."""
+    source, target = emit.pointer(source), emit.pointer(target)
+    for i, row in enumerate(emit.transposed([emit.load(emit.offset(source, source_step, i)) for i in range(LANES)])):
         emit.store(emit.offset(target, target_step, i), row)
+
+
+@instruction(vector, vector, vector)
+def pair_across(emit: Emitter, first: Any, second: Any) -> Any:
+    """Make a pair of each lane's two values. Without MULTIPLIES_PAIRS, this and the next compile but mean nothing."""
+    return emit.pairs(first, second, INTERLEAVED) if MULTIPLIES_PAIRS else first
+
+
+@instruction(vector, vector, vector)
+def pair_along(emit: Emitter, first: Any, second: Any) -> Any:
+    """Make pairs of the neighbouring values in two consecutive vectors."""
+    return emit.pairs(first, second, range(2 * LANES)) if MULTIPLIES_PAIRS else first
 
 
 def _define(function: Any, name: str) -> None:

@@ -1,4 +1,4 @@
-"""One level of Strassen's product on packed weights: seven half-size products in place of eight.
+"""One level of Strassen's product: seven half-size products in place of eight.
 
 The halves are a block's upper and lower rows, the first and second half of the inputs, and two neighbouring panels.
 Sums of weights are formed a slice at a time in cache, so they take no memory.
@@ -9,7 +9,8 @@ compared beforehand and columns afterwards, and where either differ too much the
 
 import math
 
-from stepfold.backends.cpu.kernels.product import multiply
+from stepfold.backends.cpu.kernels.launch import invoke
+from stepfold.backends.cpu.kernels.reader import read_panel, slice_length
 from stepfold.backends.cpu.kernels.simd import (
     LANES,
     PANEL,
@@ -33,7 +34,7 @@ _CANCELLATION = 256
 
 
 def scratch_floats(rows: int, depth: int) -> int:
-    return (5 * (depth // 2 + LANES) + 7 * PANEL) * (rows // 2) + _DEPTH * PANEL
+    return (5 * (depth // 2 + LANES) + 7 * PANEL) * (rows // 2) + 5 * _DEPTH * PANEL
 
 
 @helper
@@ -67,34 +68,36 @@ def _add(first: int, sign: float, second: int, count: int, target: int) -> int:
 
 
 @helper
-def multiply_pair(x: int, spacing: int, half: int, depth: int, sums: int, weight: int) -> int:
-    """Multiply by the two panels at `weight`. Return the address of the results, one panel's rows after the other's.
+def _multiply(product: int, rows: int, depth: int, a: int, a_row: int, b: int, c: int, add: int, ahead: int) -> None:
+    invoke(product, rows, PANEL // LANES, depth, a, a_row, 1, b, PANEL, c, add, ahead)
+
+
+@helper
+def multiply_panels(
+    product: int, x: int, spacing: int, half: int, depth: int, sums: int, weight: tuple[int, ...], column: int
+) -> int:
+    """Multiply by the two panels from `column`. Return the address of the results, one panel's rows after the other's.
 
     Return 0 if they cannot be trusted.
     """
-    middle = depth // 2
-    row, size = middle + LANES, half * PANEL
+    middle, beside = depth // 2, column + PANEL
+    row, size, room = middle + LANES, half * PANEL, _DEPTH * PANEL
     step, out = row * half, sums + 5 * row * half
-    mixed = out + 7 * size
-    slices = (middle + _DEPTH - 1) // _DEPTH
-    stride = (middle + slices - 1) // slices
+    mixed, stride = out + 7 * size, slice_length(weight, middle, _DEPTH)
     for k in range(0, middle, stride):
         n = min(stride, middle - k)
-        b11, count, s = weight + k * PANEL, n * PANEL, sums + k
-        b21, b12, b22 = b11 + middle * PANEL, b11 + depth * PANEL, b11 + (depth + middle) * PANEL
-        onward = count if k + n < middle else (2 * depth - k) * PANEL
-        a11, a22, v = x + k, x + half * spacing + middle + k, PANEL // LANES
-        multiply(half, v, n, s + step, row, 1, b11, PANEL, out + size, k, 0)
-        multiply(half, v, n, a22, spacing, 1, _add(b21, -1.0, b11, count, mixed), PANEL, out + 3 * size, k, 0)
-        multiply(half, v, n, s + 3 * step, row, 1, _add(b11, 1.0, b12, count, mixed), PANEL, out + 5 * size, k, 0)
-        multiply(half, v, n, s, row, 1, _add(b11, 1.0, b22, count, mixed), PANEL, out, k, b11 + onward)
-        multiply(
-            half, v, n, s + 4 * step, row, 1, _add(b21, 1.0, b22, count, mixed), PANEL, out + 6 * size, k, b21 + onward
-        )
-        multiply(
-            half, v, n, a11, spacing, 1, _add(b12, -1.0, b22, count, mixed), PANEL, out + 2 * size, k, b12 + onward
-        )
-        multiply(half, v, n, s + 2 * step, row, 1, b22, PANEL, out + 4 * size, k, b22 + onward)
+        b11, next11 = read_panel(weight, depth, column, k, n, 2, mixed + room)
+        b21, next21 = read_panel(weight, depth, column, middle + k, n, 2, mixed + 2 * room)
+        b12, next12 = read_panel(weight, depth, beside, k, n, 2, mixed + 3 * room)
+        b22, next22 = read_panel(weight, depth, beside, middle + k, n, 2, mixed + 4 * room)
+        count, s, a11, a22 = n * PANEL, sums + k, x + k, x + half * spacing + middle + k
+        _multiply(product, half, n, s + step, row, b11, out + size, k, 0)
+        _multiply(product, half, n, a22, spacing, _add(b21, -1.0, b11, count, mixed), out + 3 * size, k, 0)
+        _multiply(product, half, n, s + 3 * step, row, _add(b11, 1.0, b12, count, mixed), out + 5 * size, k, 0)
+        _multiply(product, half, n, s, row, _add(b11, 1.0, b22, count, mixed), out, k, next11)
+        _multiply(product, half, n, s + 4 * step, row, _add(b21, 1.0, b22, count, mixed), out + 6 * size, k, next21)
+        _multiply(product, half, n, a11, spacing, _add(b12, -1.0, b22, count, mixed), out + 2 * size, k, next12)
+        _multiply(product, half, n, s + 2 * step, row, b22, out + 4 * size, k, next22)
     return out if _combine(out, size) else 0
 
 

@@ -5,6 +5,7 @@ from torch.fx import Graph
 from stepfold.backends.cpu.lowering.attention import lower_attention
 from stepfold.backends.cpu.lowering.convolution import lower_convolutions, pointwise_as_linear
 from stepfold.backends.cpu.lowering.epilogue import fuse_epilogues, split_gated
+from stepfold.backends.cpu.lowering.halves import narrow_remaining_products
 from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, Layer, choose_forms
 from stepfold.backends.cpu.lowering.linear import lower_kept_products, lower_linears
 from stepfold.backends.cpu.lowering.norms import lower_group_norms, lower_layer_norms
@@ -37,3 +38,4 @@ def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("attention", lower_attention, graph, "prune_keys" not in rewrites.skip)
     rewrites.apply("epilogue", fuse_epilogues, graph)
     rewrites.apply("share_batch", share_batch_halves, graph)
+    narrow_remaining_products(graph)

@@ -4,6 +4,8 @@ import torch
 from torch.fx import Graph
 
 from stepfold.backends.cpu.kernels.attention import attend
+from stepfold.backends.cpu.kernels.simd import LANES
+from stepfold.backends.cpu.lowering.halves import may_pair
 from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, is_plain, nodes_calling
 from stepfold.graph import arguments, aten, calls, emit, is_random, spec, substitute, typical
 from stepfold.graph.cost import flops
@@ -35,6 +37,7 @@ def lower_attention(graph: Graph, prune: bool) -> int:
             ):
                 continue
         scale = query[3] ** -0.5 if given["scale"] is None else given["scale"]
-        substitute(node, emit(node, attend, *tensors, mask, scale, prune, like=spec(node)))
+        pairs = may_pair(node) and query[3] % 2 == 0 and value[3] >= LANES
+        substitute(node, emit(node, attend, *tensors, mask, scale, prune, like=spec(node), pairs=pairs))
         count += 1
     return count

@@ -13,8 +13,10 @@ from stepfold.backends.cpu.kernels.convolution import convolve
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
 from stepfold.backends.cpu.kernels.linear import linear
 from stepfold.backends.cpu.kernels.narrow import narrow_linear
+from stepfold.backends.cpu.lowering.halves import as_stored
 from stepfold.backends.cpu.lowering.layers import is_plain, nodes_calling, permuted
 from stepfold.graph import arguments, aten, calls, emit, prune, spec, substitute
+from stepfold.graph.packed import unpack
 
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
@@ -25,6 +27,8 @@ def split_gated(graph: Graph) -> int:
     for node in nodes_calling(graph, aten.linear.default):
         cut, (x, weight, bias) = _only_reader(node), arguments(node).values()
         if not calls(cut, *_SPLITS) or not is_plain(node, weight, bias) or len(spec(weight).shape) != 2:
+            continue
+        if calls(as_stored(weight)[0], unpack):  # Its halves would have to be widened whole.
             continue
         halves, width = list(cut.users), spec(node).shape[-1] // 2
         like = spec(node).reshaped(*spec(node).shape[:-1], width)

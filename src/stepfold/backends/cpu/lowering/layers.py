@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from stepfold.backends.cpu.kernels.epilogue import aligned
 from stepfold.backends.cpu.kernels.simd import LANES
-from stepfold.graph import TRANSIENT, Sized, ancestors, aten, emit, is_tensor, prune, spec
+from stepfold.graph import TRANSIENT, Sized, Spec, ancestors, aten, emit, is_tensor, prune, spec
 from stepfold.graph.cost import FLOPS_PER_BYTE
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import frontier, is_computed, weights_only
@@ -54,7 +55,10 @@ def choose_forms(graph: Graph, layers: list[Layer], rewrites: Rewrites) -> Count
     for layer in layers:
         alike[layer.node.args[1], repr(layer.forms)].append(layer)
     groups = [sorted(group, key=lambda layer: layer.node) for group in alike.values()]
-    options = [_with_memory(group[0], len(group), rewrites.digests, stored) for group in groups]
+    options = [
+        _with_memory(first, 1 + len(rest), rewrites.digests, stored) if first.node.args[1] in fixed else first.forms
+        for first, *rest in groups
+    ]
 
     def cheapest(price: float) -> list[Form]:
         return [min(forms, key=lambda form: form.cost + price * form.nbytes) for forms in options]
@@ -99,7 +103,7 @@ def _apply(nodes: list[Node], form: Form) -> None:
     weight: Any = node.args[1]
     if form.prepare:
         function, *rest = form.prepare
-        weight = emit(node, function, weight, *rest, like=spec(weight).reshaped(*form.shape))
+        weight = emit(node, function, weight, *rest, like=Spec(form.shape, torch.float32, spec(weight).device))
     elif is_strided(weight):
         weight = emit(node, aten.clone.default, weight, memory_format=torch.contiguous_format, like=spec(weight))
     weight.meta[TRANSIENT] = form.transient
@@ -147,7 +151,7 @@ def padded(before: Node, node: Node | None, sizes: Sequence[int]) -> Any:
 
 
 def dense(before: Node, node: Node | None) -> Any:
-    return node and emit(before, aten.contiguous.default, node, like=spec(node))
+    return node and emit(before, aligned, node, like=spec(node))
 
 
 def trimmed(before: Node, node: Node, dimension: int) -> Node:

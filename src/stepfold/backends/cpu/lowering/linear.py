@@ -1,9 +1,24 @@
-"""Run linear layers on the product kernel, from packed weights or from the layer's own."""
+"""Run linear layers on the product kernel, from weights in panels or from the layer's own, in whatever type it has."""
 
-from torch.fx import Graph
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-from stepfold.backends.cpu.kernels.linear import BLOCK_ROWS, linear, pack, pack_once, suits_strassen
+import torch
+from torch.fx import Graph, Node
+
+from stepfold.backends.cpu.kernels.linear import (
+    BLOCK_ROWS,
+    linear,
+    pack,
+    pack_once,
+    pack_pairs,
+    suits_strassen,
+    to_pairs,
+)
+from stepfold.backends.cpu.kernels.reader import FLOATS, Encoding
 from stepfold.backends.cpu.kernels.simd import LANES, PANEL
+from stepfold.backends.cpu.lowering.halves import as_stored, is_widening
 from stepfold.backends.cpu.lowering.layers import (
     BYTE,
     MIN_FLOPS,
@@ -17,8 +32,9 @@ from stepfold.backends.cpu.lowering.layers import (
     round_up,
     trimmed,
 )
-from stepfold.graph import arguments, aten, emit, source, spec, substitute
+from stepfold.graph import arguments, aten, calls, emit, source, spec, substitute
 from stepfold.graph.cost import flops
+from stepfold.graph.packed import unpack
 from stepfold.passes.dependence import weights_only
 
 # With few rows a layer's time goes to reading its weights, as if it had this many.
@@ -29,28 +45,57 @@ _STRASSEN_GAIN = 0.07
 
 def lower_linears(graph: Graph, layers: list[Layer], strassen: bool) -> int:
     fixed, count = weights_only(graph), 0
+    paired: dict[Node, Node] = {}
     for node in nodes_calling(graph, aten.linear.default):
-        x, weight, bias = arguments(node).values()
-        if not is_plain(node, x, weight, bias) or weight not in fixed or len(spec(weight).shape) != 2:
+        x, matrix, bias = arguments(node).values()
+        if not is_plain(node, x, bias) or not is_static(matrix) or len(spec(matrix).shape) != 2:
             continue
-        outputs, inputs = spec(weight).shape
-        if max(flops(node), 2 * _MIN_ROWS * outputs * inputs) < MIN_FLOPS or (bias and spec(bias).shape != (outputs,)):
+        (outputs, inputs), keeps = spec(matrix).shape, matrix in fixed
+        weight, pairs = as_stored(matrix)
+        way, place = _encoding(weight, pairs and inputs % (2 * LANES) == 0)
+        small = max(flops(node), 2 * _MIN_ROWS * outputs * inputs) < MIN_FLOPS and not place
+        if small or (bias and spec(bias).shape != (outputs,)):
             continue
         width = round_up(outputs)
+        forms = list(_forms(way, spec(x).numel // inputs, inputs, width, keeps and not place, strassen))
+        if not forms:
+            continue
+        if way.pairs and x not in paired:
+            like = replace(spec(x), dtype=torch.bfloat16)
+            rounded = is_widening(x) and spec(x.args[0]) == like
+            paired[x] = x.args[0] if rounded else emit(node, to_pairs, x, like=like)
+        operands = paired[x] if way.pairs else x, weight.args[0] if place else weight
         like = spec(node).reshaped(*spec(node).shape[:-1], width)
-        kernel = emit(node, linear, x, weight, dense(node, padded(node, bias, [width])), width, like=like)
-        rows, layout = spec(x).numel // inputs, (-(-outputs // PANEL), inputs, PANEL)
-        forms = [Form(0, {}, (), (pack,), layout)]
-        if strassen and suits_strassen(rows, inputs, width):
-            gain = _STRASSEN_GAIN * rows * inputs * width / LANES
-            forms.append(Form(-gain, {"halve": True}, ("strassen",), (pack,), layout))
-        if outputs == width and inputs % LANES == 0:
-            passes = -(-rows // BLOCK_ROWS[False])
-            forms.append(Form(passes * spec(weight).nbytes * BYTE, {}))
+        kernel = emit(node, linear, *operands, dense(node, padded(node, bias, [width])), width, like=like, **place)
         layers.append(Layer(kernel, forms))
         substitute(node, trimmed(node, kernel, -1))
         count += 1
     return count
+
+
+def _encoding(weight: Any, pairs: bool) -> tuple[Encoding, dict[str, Any]]:
+    """Say how the kernel is to read a weight, and if it stays packed, with which further arguments."""
+    if calls(weight, unpack):
+        _, scale, kind, shape, compute, dtype = weight.args
+        way = Encoding(kind, compute, dtype, scale is not None, pairs)
+        if compute in FLOATS and shape[1] // (spec(scale).shape[1] if scale else 1) % way.span == 0:
+            return way, {"packing": (kind, tuple(shape), compute, dtype), "scale": scale}
+    return Encoding(None, spec(weight).dtype, spec(weight).dtype, False, pairs), {}
+
+
+def _forms(way: Encoding, rows: int, inputs: int, width: int, keeps: bool, strassen: bool) -> Iterator[Form]:
+    """Only a weight that may be kept can be put in panels."""
+    depth, plain = inputs >> way.pairs, []
+    if keeps:
+        plain.append((Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), depth, PANEL)), LANES))
+    if way.dtype in FLOATS and inputs % way.span == 0:
+        passes = -(-rows // BLOCK_ROWS[False])
+        plain.append((Form(passes * width * inputs * way.dtype.itemsize * BYTE, {}), way.span))
+    for form, span in plain:
+        yield form
+        if strassen and not way.pairs and suits_strassen(rows, inputs, width, span):
+            gain = _STRASSEN_GAIN * rows * inputs * width / LANES
+            yield replace(form, cost=form.cost - gain, settings={"halve": True}, labels=("strassen",))
 
 
 def lower_kept_products(graph: Graph) -> int:

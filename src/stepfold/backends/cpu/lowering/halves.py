@@ -1,0 +1,88 @@
+"""Half-precision graphs keep their activations in fp32, so that every kernel serves them, and their weights as they are.
+
+Where the processor multiplies bfloat16 pairs, the products of a bfloat16 graph round their operands to that type. With
+AMX, oneDNN's products are several times faster than these kernels, and the graph is left to it.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from stepfold.backends.cpu import kernels
+from stepfold.backends.cpu.kernels.simd import MULTIPLIES_PAIRS
+from stepfold.backends.cpu.lowering.layers import MIN_FLOPS
+from stepfold.graph import arguments, aten, calls, cast, emit, is_tensor, is_view, prune, spec, substitute
+from stepfold.graph.cost import flops
+from stepfold.passes.dependence import fleeting, weights_only
+from stepfold.passes.simplify import remove_identities
+from stepfold.passes.widen import HALVES, WIDENED, widen
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+
+
+def widen_halves(graph: Graph) -> int:
+    present = {spec(node).dtype for node in graph.nodes if is_tensor(node)}.intersection(HALVES)
+    if torch.cpu._is_amx_fp16_supported():
+        present.discard(torch.float16)
+    if torch.bfloat16 in present and torch.cpu._is_avx512_bf16_supported() and not _kernels_gain(graph):
+        present.discard(torch.bfloat16)
+    count = widen(graph, present, weights_only(graph) | fleeting(graph)) if present else 0
+    if count:
+        remove_identities(graph)
+    return count
+
+
+def _kernels_gain(graph: Graph) -> bool:
+    """Tell whether to take a bfloat16 graph from a processor's own instructions: if most of its work has kernels."""
+    if torch.cpu._is_amx_tile_supported() or not (MULTIPLIES_PAIRS and kernels.supported()):
+        return False
+    work = {node: flops(node) for node in graph.nodes if is_tensor(node) and spec(node).dtype is torch.bfloat16}
+    return 2 * sum(amount for node, amount in work.items() if _has_kernel(node)) > max(sum(work.values()), 2 * MIN_FLOPS)
+
+
+def _has_kernel(node: Node) -> bool:
+    if calls(node, aten.conv2d.default, aten.conv3d.default):
+        given = arguments(node)
+        return given["groups"] == 1 and spec(given["weight"]).shape[-2:] in ((1, 1), (3, 3))
+    return calls(node, aten.linear.default, _ATTENTION)
+
+
+def may_pair(node: Node) -> bool:
+    return MULTIPLIES_PAIRS and node.meta.get(WIDENED) is torch.bfloat16
+
+
+def is_widening(node: Any) -> bool:
+    """Tell a cast from a half type to fp32: the model's own, or one that `widen` has put in."""
+    if getattr(node.target, "overloadpacket", None) not in (aten.to, aten._to_copy):
+        return False
+    like = spec(node.args[0])
+    return like.dtype in HALVES and spec(node) == replace(like, dtype=torch.float32)
+
+
+def as_stored(weight: Node) -> tuple[Any, bool]:
+    """Return an fp32 weight before it was widened, if it was, and whether its layer may multiply pairs."""
+    if is_widening(weight):
+        return weight.args[0], may_pair(weight) and spec(weight.all_input_nodes[0]).dtype is torch.bfloat16
+    inputs = weight.all_input_nodes
+    if (is_view(weight) or calls(weight, aten.cat.default, aten.constant_pad_nd.default)) and all(map(is_tensor, inputs)):
+        found = {item: as_stored(item) for item in inputs}
+        (dtype, pairs), *others = {(spec(item).dtype, pairs) for item, pairs in found.values()}
+        if dtype in HALVES and not others:
+            args, kwargs = map_arg((weight.args, weight.kwargs), lambda item: found[item][0])
+            return emit(weight, weight.target, *args, like=replace(spec(weight), dtype=dtype), **kwargs), pairs
+    return weight, False
+
+
+def narrow_remaining_products(graph: Graph) -> None:
+    """Give the products and convolutions that no kernel has taken back to oneDNN in bfloat16, weights and all."""
+    for node in list(graph.nodes):
+        if may_pair(node) and flops(node) >= MIN_FLOPS and node.target is not _ATTENTION:
+            narrow = {item: as_stored(item)[0] for item in node.all_input_nodes if is_tensor(item)}
+            narrow = {item: cast(node, stored, torch.bfloat16) for item, stored in narrow.items()}
+            args, kwargs = map_arg((node.args, node.kwargs), lambda item, narrow=narrow: narrow.get(item, item))
+            result = emit(node, node.target, *args, like=replace(spec(node), dtype=torch.bfloat16), **kwargs)
+            substitute(node, cast(node, result, torch.float32))
+    prune(graph)
