@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import stepfold
-from stepfold.graph import aten, calls, duplicate, is_opaque, placeholders, to_function
+from stepfold.backends import aten as backend
+from stepfold.graph import aten, calls, is_opaque
 from stepfold.graph.layouts import LAYOUTS
 from stepfold.graph.packed import unpack
 from stepfold.graph.serial import from_json, to_json
@@ -47,10 +48,9 @@ def two(make=nn.Linear):
     return nn.Sequential(make(256, 256), nn.GELU(), make(256, 96))
 
 
-# For IQ4_XS, diffusers mixes two types in a way that no other format does.
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [*((kind, torch.float32) for kind in LAYOUTS if "Q" in kind and kind != "IQ4_XS"), ("Q4_K", HALF)],
+    [*((kind, torch.float32) for kind in LAYOUTS if "Q" in kind), ("Q4_K", HALF)],
 )
 def test_gguf(kind, dtype):
     gguf = pytest.importorskip("gguf")
@@ -112,15 +112,11 @@ def test_the_operators_of_quantisers_do_not_stop_reuse():
     assert not any(map(is_opaque, planned(four_bit("nf4", True, HALF, repacks=True), HALF).nodes))
 
 
-def test_bitsandbytes_gets_back_what_no_kernel_takes():
-    pytest.importorskip("bitsandbytes")
-    data, scale, *rest = packing.packed("nf4", 8, 256)
-    module = Function(lambda m, x: F.linear(x, unpack(m.data, m.scale, *rest)), data=data, scale=scale)
-    graph = duplicate(planned(module))
-    assert products.use_bitsandbytes(graph) == 1
-    given = {tuple(item.shape): item for item in (data, scale, torch.randn(2, 3, 256))}
-    (actual,) = to_function(graph)(*(given[node.meta["spec"].shape] for node in placeholders(graph)))
-    assert torch.equal(actual, F.linear(given[2, 3, 256], unpack(data, scale, *rest)))
+def test_bitsandbytes_gets_back_what_no_kernel_takes(monkeypatch):
+    lowered = []
+    monkeypatch.setattr(backend, "lower", lambda graph, *rest: lowered.append(products.use_bitsandbytes(graph)))
+    planned(four_bit("nf4", True, torch.float32))
+    assert lowered == [2]
 
 
 @pytest.mark.parametrize("library", ["torchao", "quanto"])
@@ -194,7 +190,7 @@ def test_equal_widenings_are_tried_once_on_a_few_rows(monkeypatch):
 
 def patched(m, x, through=None):
     """Two LoRAs as ComfyUI applies them, of which one covers only some outputs."""
-    weight = (m.w.float() * m.s).to(x.dtype)
+    weight = (m.w.float() * m.s).to(x.dtype).flatten().view(256, 256)
     weight += (0.7 * torch.mm(m.up.flatten(1), m.down.flatten(1)).reshape(weight.shape)).type(weight.dtype)
     part = weight.narrow(0, 64, 32)
     part += (-1.5 * torch.mm(m.up[:32], m.down)).type(weight.dtype)

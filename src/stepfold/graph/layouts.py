@@ -114,13 +114,6 @@ LAYOUTS = {
         256, 210, _field(_planes(4, 0, 256, 64), _planes(2, 128, 256, 32), zero=32), 208, _bytes(192, 16, torch.int8)
     ),
     "IQ4_NL": Layout(32, 18, _field(_planes(4, 2, 32, 16), table=_IQ4), 0),
-    "IQ4_XS": Layout(
-        256,
-        136,
-        _field(_planes(4, 8, 256, 16), table=_IQ4),
-        0,
-        _field(_planes(4, 4, 8, 1), _planes(2, 2, 8, 1), zero=32),
-    ),
     # One byte for each weight
     "int8": Layout(1, 1, _bytes(0, 1, torch.int8)),
     "float8_e4m3fn": Layout(1, 1, _bytes(0, 1, torch.float8_e4m3fn)),

@@ -1,11 +1,14 @@
 """Graph operations that widen a packed weight, bit for bit as the library that packed it does."""
 
+import math
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfold.graph.layouts import LAYOUTS, Field
+from stepfold.graph.layouts import LAYOUTS, Bits, Field
 
 
 def unpack(
@@ -17,10 +20,11 @@ def unpack(
     rounded to `compute`. The result is then cast to `dtype`.
     """
     layout, (outputs, inputs) = LAYOUTS[kind], shape
-    blocks = data.contiguous().view(torch.uint8).reshape(-1, layout.nbytes)
+    stored = layout.level.stored if layout.size == 1 else torch.uint8
+    blocks = _viewed(data.contiguous(), stored).reshape(-1, layout.nbytes)
 
     def factor(byte: int, multiplier: Field | None) -> Tensor:
-        half = blocks[:, byte : byte + 2].contiguous().view(torch.float16).to(compute)
+        half = _viewed(blocks[:, byte : byte + 2].contiguous(), torch.float16).to(compute)
         return (half if multiplier is None else half * _read(blocks, multiplier, compute))[..., None]
 
     values = _read(blocks, layout.level, compute)
@@ -35,20 +39,43 @@ def unpack(
     return values.reshape(outputs, inputs).to(dtype)
 
 
+def _viewed(data: Tensor, dtype: Any) -> Tensor:
+    return data if data.dtype is dtype else data.view(dtype)
+
+
 def _read(blocks: Tensor, field: Field, compute: torch.dtype) -> Tensor:
     if field.stored is not None:
         first = field.parts[0].start // 8
-        return blocks[:, first : first + field.count].view(field.stored).to(compute)
-    index, pieces, filled = torch.arange(field.count, device=blocks.device), [], 0
-    for bits in field.parts:
-        position = bits.position(index)
-        found = blocks.gather(1, (position >> 3).expand(len(blocks), -1)) >> (position & 7).to(torch.uint8)
-        pieces.append((found & (2**bits.width - 1)) << filled)
-        filled += bits.width
-    whole = sum(pieces[1:], pieces[0])
+        return _viewed(blocks[:, first : first + field.count], field.stored).to(compute)
+    whole, filled = _read_bits(blocks, field.parts[0]), field.parts[0].width
+    for bits in field.parts[1:]:
+        whole, filled = whole | _read_bits(blocks, bits) << filled, filled + bits.width
     if field.table:
-        return torch.tensor(field.table, dtype=torch.float32, device=blocks.device).to(compute)[whole.int()]
-    return (whole.view(torch.int8) - field.zero).to(compute)
+        return constant(field.table, compute, blocks)[whole.int()]
+    return (whole.view(torch.int8) - field.zero if field.zero else whole).to(compute)
+
+
+def _read_bits(blocks: Tensor, bits: Bits) -> Tensor:
+    steps, shifts = _bytes_and_shifts(bits)
+    held = blocks[:, bits.start // 8 :].as_strided((len(blocks), *bits.shape), (blocks.stride(0), *steps))
+    return ((held >> constant(shifts, torch.uint8, blocks).reshape(bits.shape)) & (2**bits.width - 1)).flatten(1)
+
+
+@cache
+def _bytes_and_shifts(bits: Bits) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the strides of the items' bytes, and each item's place in its byte."""
+    shifts = tuple(bits.position(i) % 8 for i in range(math.prod(bits.shape)))
+    return tuple(max(stride, 0) // 8 for stride in bits.strides), shifts
+
+
+def constant(values: tuple[float, ...], dtype: torch.dtype, beside: Tensor) -> Tensor:
+    """Return a small tensor. It is made once, since a CUDA graph cannot hold a copy from the host; unless traced."""
+    return (_constant if type(beside) is Tensor else _constant.__wrapped__)(values, dtype, beside.device)
+
+
+@cache
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device).to(dtype)
 
 
 def random_blocks(kind: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:

@@ -79,23 +79,11 @@ def gather_products(graph: Graph) -> int:
                         substitute(node, emit(node, aten.linear.default, x, weight, *bias, like=spec(node)))
                         count += 1
         for node in [user for user in weight.users if calls(user, aten.linear.default) and user.args[1] is weight]:
-            while (reader := _reader(node)) and (layer := _with_reader(node, reader, fixed)):
+            while len(node.users) == 1 and (layer := _with_reader(node, reader := next(iter(node.users)), fixed)):
                 node = emit(reader, aten.linear.default, *layer, like=spec(reader))
                 substitute(reader, node)
                 count += 1
     return count
-
-
-def _reader(node: Node) -> Node | None:
-    """Return a node's only reader. Two reshapes in a row, which an edit of a view leaves, become one."""
-    first = next(iter(node.users)) if len(node.users) == 1 else None
-    if first and calls(first, aten.reshape.default) and calls(second := _reader(first), aten.reshape.default):
-        assert second
-        substitute(first, node)
-        if spec(second) == spec(node):
-            substitute(second, node)
-        return _reader(node)
-    return first
 
 
 def _with_reader(node: Node, reader: Any, fixed: set[Node]) -> tuple[Any, ...] | None:

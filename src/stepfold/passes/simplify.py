@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stepfold.graph import arguments, aten, emit, has_effect, is_tensor, spec, substitute
+from stepfold.graph import arguments, aten, calls, emit, has_effect, is_tensor, spec, substitute
 
 # Each is the identity if its result has the shape and type of its first argument.
 _COPIES = {
@@ -40,7 +40,20 @@ def remove_identities(graph: Graph) -> int:
         elif is_identity(node):
             substitute(node, node.args[0])
             removed += 1
+        elif source := _before_reshapes(node):
+            substitute(node, source)
+            removed += 1
     return removed
+
+
+def _before_reshapes(node: Any) -> Node | None:
+    """Return the tensor that some reshapes in a row have come back to. An edit of a view leaves these."""
+    source = node
+    while calls(source, aten.reshape.default, aten.flatten.using_ints):
+        source = source.args[0]
+        if spec(source) == spec(node) and None not in spec(node).shape:
+            return source
+    return None
 
 
 def is_identity(node: Node) -> bool:

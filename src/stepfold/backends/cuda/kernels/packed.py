@@ -2,7 +2,7 @@
 """Linear layers on packed weights: widened tile by tile inside the product, or one layer at a time for cuBLAS."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from stepfold.backends.cuda.kernels.launch import aligned, by_rows, launch
 from stepfold.backends.cuda.kernels.linear import activated_linear, summed
 from stepfold.base.tensors import address
 from stepfold.graph import layouts
+from stepfold.graph.packed import constant
 
 RUN = tl.constexpr(layouts.RUN)
 # By the most rows that they suit: rows, outputs and inputs of a tile, warps, and pieces that each sum is cut into.
@@ -80,13 +81,15 @@ def _source(data: Tensor, scale: Tensor | None, kind: str, shape: Sequence[int],
     data = data.contiguous().view(torch.uint8)
     data = data.clone() if address(data) % 2 else data  # Blocks hold fp16 numbers.
     steps = (0, 0, 0) if scale is None else (*scale.expand(shape[0], -1).stride(), shape[1] // scale.shape[1])
-    return data, scale, _table(kind, data.device), shape[1], *steps, decoder(kind, compute)
-
-
-@cache
-def _table(kind: str, device: torch.device) -> Tensor | None:
-    values = layouts.LAYOUTS[kind].level.table
-    return torch.tensor(values, dtype=torch.float32, device=device) if values else None
+    levels = layouts.LAYOUTS[kind].level.table
+    return (
+        data,
+        scale,
+        constant(levels, torch.float32, data) if levels else None,
+        shape[1],
+        *steps,
+        decoder(kind, compute),
+    )
 
 
 @triton.jit
