@@ -41,6 +41,12 @@ def weight_hooks(module: nn.Module) -> list[Any]:
     return found + [named[name] for name in ("group_offloading", "layerwise_casting") if name in named]
 
 
+def has_cache(module: nn.Module) -> bool:
+    """Tell whether diffusers' hooks keep anything from one of a module's calls to the next."""
+    named = (getattr(vars(layer).get("_diffusers_hook"), "hooks", {}) for layer in module.modules())
+    return any(getattr(hook, "_is_stateful", False) for hooks in named for hook in hooks.values())
+
+
 def hook_obstacle(module: nn.Module) -> str | None:
     """Say why no graph can stand for what the hooks in a module do, if that is so."""
     layers = list(module.modules())

@@ -36,7 +36,7 @@ _FILLS = {"full": 1, "full_like": 1, "fill": 1, "new_full": 2, "scalar_tensor": 
 _DRAWS = ("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "bernoulli_", "random_", "exponential_")
 # Their schemas do not say that in training they drop values or update statistics.
 MAY_TRAIN = ("scaled_dot", "_scaled_dot", "lstm", "gru", "batch_norm", "native_batch_norm", "cudnn_batch_norm")
-HEAVY = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv", "scaled_dot")
+_HEAVY = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv", "scaled_dot")
 
 
 class Facts(NamedTuple):
@@ -71,6 +71,10 @@ def facts(op: Operation) -> Facts:
         random=torch.Tag.nondeterministic_seeded in tags and not name.startswith(MAY_TRAIN),
         tells=torch.Tag.dynamic_output_shape in tags or checks or any("Tensor" not in kind for kind in returns),
     )
+
+
+def is_heavy(op: Any) -> bool:
+    return isinstance(op, Operation) and facts(op).name.startswith(_HEAVY)
 
 
 def is_pure_draw(name: str, tensors: int) -> bool:

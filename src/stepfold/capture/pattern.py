@@ -10,11 +10,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepfold.base.lru import LRU
 from stepfold.capture.recording import Exact, Recording, Step, Values, map_sizes
-from stepfold.weights.packed import parts
+from stepfold.weights.inventory import Inventory
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Patterns:
         arguments: Mapping[int, int],
         ranged: bool,
         restless: bool,
-        packed: Sequence[Tensor] = (),
+        inventory: Inventory,
     ) -> Pattern:
         """Widen a pattern to fit a call. The scalars that are its `arguments` are inputs from the start.
 
@@ -91,9 +91,8 @@ class Patterns:
         if ranged and bind(pattern.sizes or seen.sizes, recording.sizes) is None:
             pattern = pattern.with_sizes(seen.sizes, recording.sizes, values.input)
         changed = {i for i, item in enumerate(held) if item != seen.held[i]}
-        state = {i for i in changed & seen.changed if not isinstance(values.held[i], nn.Parameter)}
-        inside = {id(part) for weight in packed for part in parts(weight)} if state else ()
-        state = {i for i in state if id(values.held[i]) not in inside}
+        state = {i for i in changed & seen.changed if not inventory.is_weight(values.held[i])}
+        state |= {i for i, tensor in enumerate(values.held) if inventory.is_state(tensor)}
         pattern = replace(pattern, state=tuple(sorted({*pattern.state, *state})))
         return self._seen.put(
             recording.outline, _Seen(pattern, recording.sizes, scalars, held, seen.changed | changed)

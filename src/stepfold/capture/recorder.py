@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stepfold.base import torch_private
 from stepfold.base.calls import Call
-from stepfold.base.tensors import memory
+from stepfold.base.tensors import aliases, memory
 from stepfold.base.timing import Stopwatch
 from stepfold.capture.operations import MAY_TRAIN, Facts, facts, functional, is_pure_draw, is_training, switches
 from stepfold.capture.profile import Profile
@@ -22,8 +22,10 @@ from stepfold.capture.recording import Layout, Recording, Step
 from stepfold.capture.tape import IN_PLACE, Tape, Unfit
 from stepfold.errors import summarise
 from stepfold.graph import aten
+from stepfold.weights.inventory import Inventory
 
 MAX_STEPS = 200_000
+_FEW = 256
 _ESCAPES = frozenset(
     """numpy __array__ data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__ __repr__
     __reduce_ex__ __deepcopy__ requires_grad_ backward apply_ map_ share_memory_ __set__""".split()
@@ -45,9 +47,9 @@ class Recorder(Tape, TorchFunctionMode):
         call: Call,
         known: Sequence[Recording] = (),
         resizable: Collection[Recording] = (),
-        packed: Sequence[Tensor] = (),
+        inventory: Inventory | None = None,
     ) -> None:
-        Tape.__init__(self, call.tensors, known, resizable, packed)
+        Tape.__init__(self, call.tensors, known, resizable, inventory or Inventory())
         self.call, self.profile, self.watch = call, Profile(proxy(self)), Stopwatch()
         self.draws: list[Callable[[], Tensor]] = []
         self.generators: list[torch.Generator] = []  # that it drew from, other than the default ones
@@ -105,6 +107,7 @@ class Recorder(Tape, TorchFunctionMode):
         elif name in _READS and not (name == "__index__" and args[0].is_floating_point()):
             return self._guarded(self._read, func, args, {})
         elif name in _ESCAPES or (name == "__format__" and args[0].ndim):
+            self.branches += name in ("numpy", "__array__")
             self.give_up(f"it reaches a tensor through {name}, which a graph cannot follow")
         elif name in _LIST_READERS:
             lists = [item for item in (*args, *(kwargs or {}).values()) if isinstance(item, (list, tuple))]
@@ -155,6 +158,8 @@ class Recorder(Tape, TorchFunctionMode):
         return _unrecorded(op, args, kwargs)
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._keeps_accounts(args, False):
+            return function(*args)
         return self._apply(Step(function, self._encode(args), (), None, tells=True), function, args, {})
 
     def _operate(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -171,6 +176,8 @@ class Recorder(Tape, TorchFunctionMode):
             return self._draw(op, about, args, kwargs)
         if about.name.startswith(MAY_TRAIN) and is_training(op, args, kwargs):
             raise Unfit("it is in training mode, where it updates statistics or drops values; call .eval()")
+        if self._keeps_accounts((*args, *kwargs.values()), bool(about.writes)):
+            return op(*args, **kwargs)
         encoded, place = list(args), about.scalar
         if 0 <= place < len(args) and _is_scalar(args[place]) and not (place and _is_scalar(args[0])):
             encoded[place] = self._scalar(args[place])
@@ -192,6 +199,18 @@ class Recorder(Tape, TorchFunctionMode):
             return self._apply(step, op, args, kwargs)
         self._apply(step._replace(written=written), op, args, kwargs)
         return target
+
+    def _keeps_accounts(self, args: Sequence[Any], writes: bool) -> bool:
+        """Tell a cache's arithmetic on a few numbers of its own. It differs from step to step, so no graph holds it."""
+        if not self.inventory.cached:
+            return False
+        tensors = [item for item in tree_leaves(args) if isinstance(item, Tensor)]
+        if not (tensors and all(item.is_cpu and item.numel() <= _FEW and self._is_state(item) for item in tensors)):
+            return False
+        if writes and any(aliases(item, (*self.values.held, *self.values.input)) for item in tensors):
+            return False
+        self.profile.opaque = "its cache keeps accounts in tensors"
+        return True
 
     def _literal(self, tensor: Tensor) -> Tensor:
         ours = tensor.untyped_storage().resizable()  # or else it is an array's

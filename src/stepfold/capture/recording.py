@@ -9,6 +9,7 @@ Tensors are numbered in the order in which they appear. A step is an operation, 
 - `literal`, `number`: one that the code spelled out, with several elements or with one
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from torch import Tensor
 from stepfold.base.machine import collector_paused
 from stepfold.base.tensors import text_digest
 from stepfold.base.torch_private import inference_mode, without_autocast, without_subclasses
+from stepfold.capture.operations import is_heavy
 from stepfold.graph import literal
 from stepfold.graph.loans import borrowed
 
@@ -123,6 +125,19 @@ class Recording:
                 found.add(i)
                 needed.update(self.roots[slot] for slot in step.reads)
         return frozenset(found)
+
+    @cached_property
+    def deciding_bytes(self) -> int | None:
+        """The size of the weights that those steps read, or None if no layer is among them."""
+        steps = [self.steps[i] for i in self.telling]
+        weights = [self.layouts[step.first] for step in steps if step.op in ("held", "borrowed")]
+        size = sum(math.prod(layout.shape) * layout.dtype.itemsize for layout in weights)
+        return size if any(is_heavy(step.op) for step in steps) else None
+
+    @cached_property
+    def seals(self) -> bool:
+        """Tell whether it calls back into the model. See `runtime.sealing`."""
+        return any(getattr(step.op, "namespace", "") == "stepfold" for step in self.steps)
 
     @cached_property
     def _last_reads(self) -> dict[int, int]:

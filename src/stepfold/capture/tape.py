@@ -8,7 +8,7 @@ Some recordings may also be followed at other sizes. That gives a new recording,
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import ref
@@ -23,15 +23,18 @@ from stepfold.base.tensors import aliases, digest, lender_of
 from stepfold.base.timing import now
 from stepfold.capture import resizing
 from stepfold.capture.aliases import Places, Swaps
-from stepfold.capture.operations import HEAVY, facts
+from stepfold.capture.operations import facts, is_heavy
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
 from stepfold.graph.loans import borrowed
+from stepfold.weights.inventory import Inventory
 from stepfold.weights.lender import Lent
 from stepfold.weights.packed import is_subclass, leaves
 
 GRADIENTS = "gradients are on; call it under torch.no_grad() to use an engine"
 IN_PLACE = "it edits an input or one of its own tensors in place"
 UNSETTLED = "its weights are being rearranged by their first call"
+# The layers whose results a call branches on run twice: for the host, and in the engine. They may be this share of it.
+_MOST_DECIDING = 1 / 8
 _PLAIN = (*CONSTANTS, torch.layout, torch.memory_format)
 _slot_named = lru_cache(maxsize=2**15)(Slot)  # Recordings share them, as they do layouts.
 
@@ -46,9 +49,8 @@ class Tape:
         inputs: Sequence[Tensor],
         known: Sequence[Recording],
         resizable: Collection[Recording],
-        packed: Sequence[Tensor],
+        inventory: Inventory,
     ) -> None:
-        """`packed` are the model's weights that are subclasses of Tensor."""
         self.following = list(known)  # those that match so far; none once the arithmetic is being done
         shapes = [(tensor.shape, tensor.stride()) for tensor in inputs]
         self.has_known_shapes = any(recording.inputs == shapes for recording in known)
@@ -58,6 +60,8 @@ class Tape:
         self.seconds = 0.0  # of arithmetic
         self.values: Any = Values(list(inputs), [], [], [])
         self.learnt: list[str] = []
+        self.branches = 0  # times that the host has looked at what layers computed
+        self._computed, self._traced = set[int](), 0  # that memory, as of so many steps
         self.outputs: list[Tensor] = []  # the result's tensors, then any others that outlive the call
         self.fills: list[int] = []  # those that between them cover all such memory
         self.keeps_tensors = False  # There are such others.
@@ -67,7 +71,7 @@ class Tape:
         self._slots: dict[int, tuple[ref[Tensor], int]] = {}
         self._made: dict[int, tuple[ref[torch.UntypedStorage], int]] = {}
         self._ours: set[int] = set()  # the tensors whose memory the call made
-        self.packed, self.swaps, self._places = packed, Swaps(), Places(filter(is_dense, packed))
+        self.inventory, self.swaps, self._places = inventory, Swaps(), Places(filter(is_dense, inventory.packed))
         self._placed: set[int] = set()  # other tensors that may be met again, or their views, as new objects
 
     def finish(self, results: Sequence[Tensor]) -> Recording | None:
@@ -98,8 +102,8 @@ class Tape:
                 if known.outline == recording.outline:
                     return recording
         self.catch_up()
-        ops = [self._steps[i].op for i in recording.telling]
-        if any(isinstance(op, torch_private.Operation) and facts(op).name.startswith(HEAVY) for op in ops):
+        size = None if self.inventory.cached else recording.deciding_bytes
+        if size is not None and size >= _MOST_DECIDING * self.inventory.nbytes:
             self.fault = "its control flow depends on the values in a tensor that its layers compute"
         return None if self.fault else recording
 
@@ -144,7 +148,9 @@ class Tape:
         """Take a loan of all that a lender has. A dry run gets empty tensors, and nothing moves."""
         with self.aside():
             lender, start = lender_of(ticket), now()
-            dry = bool(self.following) and lender.layouts is not None
+            held = None if self.fault else _slot_named(self._slot(ticket))
+            places = range(len(self._steps), len(self._steps) + len(lender.layouts or ()))
+            dry = bool(self.following and places) and all(known.telling.isdisjoint(places) for known in self.following)
             if dry:
                 tensors, give_back = [layout.empty() for layout in lender.layouts], None
             else:
@@ -152,7 +158,7 @@ class Tape:
                     tensors, give_back = lender.fetch(None)
                 lender.wait()
                 lender.layouts, self.seconds = list(map(Layout.of, tensors)), self.seconds + now() - start
-            slots = [] if self.fault else self._lend(ticket, tensors, dry)
+            slots = self._lend(ticket, held, tensors, dry) if held else []
 
         def end() -> None:
             self._placed.difference_update(slots)
@@ -172,9 +178,9 @@ class Tape:
             if (known := self._slots.get(id(leaf))) and known[0]() is leaf:
                 self._places.add(leaf, known[1])
 
-    def _lend(self, ticket: Tensor, tensors: Sequence[Tensor], dry: bool) -> list[int]:
+    def _lend(self, ticket: Tensor, held: Slot, tensors: Sequence[Tensor], dry: bool) -> list[int]:
         self._places.wanted, following = True, self.following
-        held, turn, alone = _slot_named(self._slot(ticket)), len(self._steps), lender_of(ticket).alone
+        turn, alone = len(self._steps), lender_of(ticket).alone
         slots = [self._source("borrowed", (held, i, turn, alone), tensor) for i, tensor in enumerate(tensors)]
         for i, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
             self._placed.add(slot)
@@ -215,10 +221,22 @@ class Tape:
         tells = step.tells or (foreign and any(t is not None and not t.is_floating_point() for t in tensors))
         layouts = tuple([item if item is None else Layout.of(item) for item in tensors])
         step = Step(*step[:4], len(self._roots), layouts, many, tuple(bases), step.written, tells)
-        self.learnt += [told(value)] if tells else []
+        if tells:
+            self.learnt.append(told(value))
+            self.branches += not self.following and self._is_computed(step.reads)
         self._add(step, tensors)
         self._follow(step, len(step), place)
         return value
+
+    def _is_computed(self, slots: Iterable[int]) -> bool:
+        """Tell whether a product or a convolution has gone into any of these tensors."""
+        root = self._roots.__getitem__
+        for step in self._steps[self._traced :]:
+            if is_heavy(step.op) or not self._computed.isdisjoint(map(root, step.reads)):
+                changed = range(step.first, step.first + len(step.outputs)) if step.written is None else [step.written]
+                self._computed.update(map(root, changed))
+        self._traced = len(self._steps)
+        return not self._computed.isdisjoint(map(root, slots))
 
     def _at_this_size(self, known: Step, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
         """Return None for a step that has to run after all."""
@@ -292,6 +310,16 @@ class Tape:
         self.values.held.append(tensor)
         self._placed.update([len(self._roots)] if is_subclass(tensor) else ())
         return self._source("held", len(self.values.held) - 1, tensor)
+
+    def _is_state(self, tensor: Tensor) -> bool:
+        """Tell a tensor of a cache's, which has its values even in a dry run."""
+        if not (is_plain(tensor) and self.inventory.is_state(tensor)) or aliases(tensor, self.values.input):
+            return False
+        made = self._made.get(id(storage := tensor.untyped_storage()))
+        known = self._slots.get(id(tensor))
+        if (made and made[0]() is storage) or (known and known[0]() is tensor and self._may_be_rewrapped(known[1])):
+            return False
+        return self._places.slot(tensor) is None and self._places.owner(tensor) is tensor
 
     def _scalar(self, value: float) -> Scalar:
         self.values.scalars.append(value)

@@ -50,7 +50,8 @@ from stepfold.graph import (
 from stepfold.passes import Rewrites
 from stepfold.passes.portable import rewrite
 from stepfold.runtime import install
-from stepfold.runtime.stage import Stage, standing_aside
+from stepfold.runtime.context import standing_aside
+from stepfold.runtime.stage import Stage
 from stepfold.weights.dense import Weights
 
 SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}

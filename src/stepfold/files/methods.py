@@ -15,7 +15,8 @@ from stepfold.errors import StepfoldError, UsageError
 from stepfold.files.module import FileModule
 from stepfold.files.state import Copier
 from stepfold.runtime import install
-from stepfold.runtime.stage import Stage, standing_aside
+from stepfold.runtime.context import standing_aside
+from stepfold.runtime.stage import Stage
 
 _PROBE_SIZE, _MAX_WIDTHS = 32, 8
 

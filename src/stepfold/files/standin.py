@@ -30,7 +30,8 @@ from stepfold.files.naming import WRAPPING, Arguments, result_names, result_path
 from stepfold.files.results import Form, learn_form
 from stepfold.files.state import State
 from stepfold.runtime import install
-from stepfold.runtime.stage import Stage, context, standing_aside
+from stepfold.runtime.context import context, standing_aside
+from stepfold.runtime.stage import Stage
 from stepfold.weights.dense import Weights
 
 _MAX_FORMS = 256

@@ -122,6 +122,11 @@ def is_opaque(node: Node) -> bool:
     return is_foreign(node) and node.target.namespace not in _QUANTISERS  # type: ignore[union-attr]
 
 
+def is_sealed(node: Node) -> bool:
+    """Tell a call of one of the model's own layers. See `runtime.sealing`."""
+    return getattr(node.target, "namespace", "") == "stepfold"
+
+
 def has_effect(node: Node) -> bool:
     """Tell whether a node must run even if nothing reads it: it draws random numbers or asserts something."""
     schema = getattr(node.target, "_schema", None)

@@ -9,7 +9,8 @@ from typing import Any
 
 from stepfold.base.timing import Stopwatch
 from stepfold.lossy.quality import Item, compare, holds, items_in
-from stepfold.runtime.stage import Shortcut, Stage, standing_aside
+from stepfold.runtime.context import standing_aside
+from stepfold.runtime.stage import Shortcut, Stage
 from stepfold.runtime.warmup import perform
 
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from torch.fx import Graph, Node
 
 from stepfold.base.tensors import text_digest
-from stepfold.graph import duplicate, extract, is_foreign, is_tensor, placeholders, source, spec
+from stepfold.graph import duplicate, extract, is_foreign, is_sealed, is_tensor, placeholders, source, spec
 from stepfold.graph.serial import to_json
 from stepfold.passes.dependence import Role, fleeting, frontier, is_computed, is_packed, label, weights_only
 
@@ -42,11 +42,18 @@ class Part:
 
     @cached_property
     def is_frugal(self) -> bool:
-        """Tell whether it works on packed or borrowed weights. Only the `torch` backend does so without a copy."""
+        """Tell whether it works on packed or borrowed weights."""
         brief = fleeting(self.graph)
         fixed = brief | weights_only(self.graph) if brief else brief
         unpacks = any(is_foreign(node) and any(map(is_packed, node.all_input_nodes)) for node in self.graph.nodes)
         return unpacks or any(not fixed.issuperset(node.users) for node in brief)
+
+    @cached_property
+    def needs_torch(self) -> str | None:
+        """Say why no other backend will do, if that is so."""
+        if any(map(is_sealed, self.graph.nodes)):
+            return "it cannot call the layers that branch on values"
+        return "it would copy packed or streamed weights" if self.is_frugal else None
 
     @cached_property
     def dynamic(self) -> bool:

@@ -24,11 +24,12 @@ from stepfold.passes.dependence import Role
 from stepfold.policies import nitrogen
 from stepfold.policies.excerpt import Unlisted
 from stepfold.runtime import readback
+from stepfold.runtime.context import standing_aside
 from stepfold.runtime.install import title
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.roles import Roles
 from stepfold.runtime.router import Attempt, Router
-from stepfold.runtime.stage import Stage, standing_aside
+from stepfold.runtime.stage import Stage
 
 # Other backends would keep a copy of a layer's weights for each step of a loop.
 _BACKENDS = ("auto", "torch", "inductor")

@@ -91,6 +91,7 @@ class Answers:
         labelled = any(map(vars, (*call.tensors, *result.tensors))) or any(t.requires_grad for t in result.tensors)
         # Whether the answer fits would be known only after its noise had been drawn.
         unsure = recorder.draws and (recorder.learnt or call.generators)
+        unsure = unsure or recording.deciding_bytes is not None  # Or only after some layers had run.
         if (
             answers is None
             or labelled

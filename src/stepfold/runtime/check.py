@@ -70,7 +70,7 @@ class Checker:
         ranged = (backends.get(first).SIZES != "exact" or hasty) and "ranges" not in options.skip
         weights = self.routes.watch(values.held)
         pattern = self._patterns.fit(
-            recording, values, weights.digests, recorder.from_arguments, ranged, misses >= _RESTLESS, recorder.packed
+            recording, values, weights.digests, recorder.from_arguments, ranged, misses >= _RESTLESS, recorder.inventory
         )
         weights = self.routes.watch(pattern.divide(values.held)[0]) if pattern.state else weights
         exactly = recording.key, pattern, text_digest(weights.digests, values.scalars)

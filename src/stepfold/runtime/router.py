@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -33,6 +34,7 @@ from stepfold.runtime.check import Checker, is_slower
 from stepfold.runtime.refusals import Refusal, Refusals
 from stepfold.runtime.roles import Roles
 from stepfold.runtime.run import Route, Run, route_key
+from stepfold.runtime.sealing import UNSEALED, Sealer
 from stepfold.runtime.ways import Ways
 
 # A stage with fewer tensors is looked over in less time than an early start takes to arrange.
@@ -53,6 +55,7 @@ class Attempt:
     holding: Sequence[Guards]  # before it runs
     known: Sequence[Recording] = ()  # the routes' that it may turn out to follow
     resizable: Collection[Recording] = ()  # those that it may follow at other sizes
+    seal: tuple[Guards | None, Collection[type]] = (None, ())  # the classes of the layers to seal, under these guards
 
 
 class Router:
@@ -69,6 +72,7 @@ class Router:
         self._roles = LRU[Hashable, Roles](16)
         self._misses = LRU[Hashable, int](256)
         self._faulted = False
+        self._seals: WeakKeyDictionary[Guards, set[type]] | None = WeakKeyDictionary()
         self._slow = 0  # dry runs in a row that took longer than the original would
 
     @property
@@ -95,7 +99,7 @@ class Router:
                 run.start_early()
             if guards.hold() and (not answer.learnt or route.recording.tells(values, answer.learnt)):
                 if not self._is_current(route, roles):
-                    return Attempt(call, kind, key, roles, [guards])
+                    return Attempt(call, kind, key, roles, [guards], seal=self._seal([guards]))
                 if run := run or route.start(call, values, answer.draws):
                     self._misses.discard(kind)
                     self._slow = 0
@@ -103,13 +107,15 @@ class Router:
         if refusal := self._refusals.find(kind, key) or self._obstacle(call):
             return refusal
         inputs, routes = [layout[:2] for layout in layouts], [] if self.audit else self.routes.values()
+        routes = [route for route in routes if not route.recording.seals]  # A sealed layer needs real values.
         resizable = [route.recording for route in routes if self.checker.vouches(route)]
         known = [route.recording for route in routes if route.recording.inputs == inputs]
         known = known or list({recording.outline: recording for recording in resizable}.values())
-        return Attempt(call, kind, key, roles, self._answers.holding(call), known, set(resizable))
+        holding = self._answers.holding(call)
+        return Attempt(call, kind, key, roles, holding, known, set(resizable), self._seal(holding))
 
     def conclude(
-        self, attempt: Attempt, recorder: Recorder, value: Any, roots: list[Any], repeats: bool
+        self, attempt: Attempt, recorder: Recorder, value: Any, roots: list[Any], repeats: bool, sealer: Sealer
     ) -> Run | Refusal:
         """Take a call whose Python has run. `roots` are what guards start from. It `repeats` a submodule."""
         try:
@@ -132,10 +138,14 @@ class Router:
             if is_loop:
                 lasts = (lambda _: guards.hold()) if guards else None
                 return self._refusals.add(attempt.kind, Refusal(delegate=True, is_loop=True), 256, lasts)
+            if self._tries_sealing(sealer, recorder, recording, None if dry_reason else guards, new):
+                return Refusal()
+            if sealer.kinds and self._seals is None:
+                recording, recorder.fault = None, recorder.fault or UNSEALED
             if recording is None:
                 # A quantiser may repack its weights, or recast its biases, in their first call.
                 first, self._faulted = not self._faulted, True
-                if recorder.fault == UNSETTLED or (first and recorder.packed and recorder.fault != GRADIENTS):
+                if recorder.fault == UNSETTLED or (first and recorder.inventory.packed and recorder.fault != GRADIENTS):
                     return Refusal()
                 graded = recorder.fault != GRADIENTS
                 refusal = Refusal(recorder.fault, fault=graded, delegate=graded)
@@ -154,6 +164,22 @@ class Router:
         """Take a call that the original code has answered, unrecorded."""
         if (way := self.ways.add(call)) and refusal.is_loop:
             way.is_loop = way.reached_submodules = True
+
+    def _seal(self, holding: Sequence[Guards]) -> tuple[Guards | None, Collection[type]]:
+        seals = self._seals or {}
+        return next(((guards, seals[guards]) for guards in holding if guards in seals), (None, ()))
+
+    def _tries_sealing(
+        self, sealer: Sealer, recorder: Recorder, recording: Recording | None, guards: Guards | None, new: bool
+    ) -> bool:
+        """Tell whether the next call will seal the layers that this one stopped at. One failure is enough."""
+        if sealer.kinds:
+            self._seals = self._seals if recording and guards and not new else None
+        if sealer.kinds or recording or self._seals is None or not guards or guards.opaque:
+            return False
+        if kinds := sealer.find(self._module):
+            self._seals[guards] = kinds
+        return bool(kinds)
 
     def _roles_for(self, call: Call) -> Roles:
         key = tuple([(tensor.ndim, tensor.dtype, tensor.device) for tensor in call.tensors])

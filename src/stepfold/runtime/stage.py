@@ -1,11 +1,9 @@
 """The drop-in call on the user's own module: answer from a route where there is one, and count what ran."""
 
-import contextlib
 import copy
 import logging
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -26,10 +24,12 @@ from stepfold.capture.recorder import Recorder
 from stepfold.capture.walk import Wrapper
 from stepfold.errors import FallbackWarning, StageError, summarise
 from stepfold.reports import StageReport
+from stepfold.runtime.context import context, standing_aside
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.router import Attempt, Router
 from stepfold.runtime.run import Run
-from stepfold.weights.packed import is_subclass
+from stepfold.runtime.sealing import Sealer
+from stepfold.weights.inventory import Inventory
 
 logger = logging.getLogger("stepfold")
 
@@ -37,29 +37,6 @@ logger = logging.getLogger("stepfold")
 _MIN_DELEGATE_PARAMETERS = 250_000
 _LOOP_CALLS, _LOOP_SHARE = 3, 0.05
 ENTRANCE = "_call_impl"
-
-
-class _Context(threading.local):
-    # Set while a stage's original code runs whole. It counts the calls of the stages inside, which stand aside.
-    inner: "dict[Stage, int] | None" = None
-    # Set while a stage that has reported its fallback lets the stages inside try for themselves.
-    after_fault = False
-    # The stage that is answering from outside its module's hooks. When they call it, it passes the call on.
-    entered: "Stage | None" = None
-
-
-context = _Context()
-
-
-@contextlib.contextmanager
-def standing_aside() -> Iterator[None]:
-    """Have every stage that this thread calls run its original code."""
-    previous = context.inner
-    try:
-        context.inner = {}
-        yield
-    finally:
-        context.inner = previous
 
 
 class Shortcut(Protocol):
@@ -130,6 +107,8 @@ class Stage(Wrapper):
             return self._for_dynamo()(*args, **kwargs)
         if context.inner is not None:
             context.inner[self] = context.inner.get(self, 0) + 1
+            if context.sealer and self.method == "forward":
+                return context.sealer.call(self.module, self.original, args, kwargs)
             return self.original(*args, **kwargs)
         if context.entered is self or self._is_too_small():
             return self.original(*args, **kwargs)
@@ -218,18 +197,18 @@ class Stage(Wrapper):
 
     def _record(self, router: Router, attempt: Attempt) -> Any:
         """Run the Python. Its value is the call's, with an engine's numbers in it if there is one."""
-        packed = list(filter(is_subclass, (*self.module.parameters(), *self.module.buffers())))
-        recorder, inner = Recorder(attempt.call, attempt.known, attempt.resizable, packed), dict[Stage, int]()
+        recorder = Recorder(attempt.call, attempt.known, attempt.resizable, Inventory(self.module))
+        sealer, inner = Sealer(recorder, router.tickets, *attempt.seal), dict[Stage, int]()
         try:
             try:
-                context.inner = inner
+                context.inner, context.sealer = inner, sealer
                 router.tickets.begin()
                 with through_the_tape(self.module, recorder, router.tickets):
                     value = self._run_recorded(recorder)
             finally:
-                context.inner = None
+                context.inner = context.sealer = None
             roots = [self.module, without_fetching(self._whole)]
-            verdict = router.conclude(attempt, recorder, value, roots, self._repeats(inner))
+            verdict = router.conclude(attempt, recorder, value, roots, self._repeats(inner), sealer)
             if isinstance(verdict, Refusal):
                 self._count_refusal(verdict)
             elif (outputs := self._run_engines(router, verdict)) is not None:

@@ -40,7 +40,7 @@ def worthwhile(route: Route, horizon: float) -> Iterator[tuple[int, str]]:
         return
     rival = plan.options.rival
     for place, (part, choice) in enumerate(zip(plan.parts, route.choices, strict=True)):
-        if part.is_frugal:
+        if part.needs_torch:
             continue
         unraced = rival != choice.backend and rival not in choice.trials
         if rival and unraced and not part.dynamic and _WORTH_A_RIVAL < choice.fastest < math.inf:
@@ -102,8 +102,8 @@ def hold(run: Run, place: int, name: str, load: Callable[[], Loaded]) -> None:
 def recall(plan: Plan, part: Part) -> Choice:
     """Return the backend that was asked for, or that won a trial in any process and can still run."""
     options = plan.options
-    if part.is_frugal and options.backend != "torch":
-        return Choice("torch", dict.fromkeys({options.backend} - {"auto"}, "it would copy packed or streamed weights"))
+    if part.needs_torch and options.backend != "torch":
+        return Choice("torch", dict.fromkeys({options.backend} - {"auto"}, part.needs_torch))
     if options.backend != "auto":
         return Choice(options.backend)
     choice = Choice(*options.store.get_json(_key(plan, part)) or [options.first_choice])

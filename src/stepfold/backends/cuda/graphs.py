@@ -20,10 +20,12 @@ from stepfold.base.lru import LRU
 from stepfold.base.machine import collector_paused, fork_safe_lock
 from stepfold.base.torch_private import storage_address
 from stepfold.errors import summarise
-from stepfold.graph import aten, has_effect, is_tensor, placeholders, source, spec
+from stepfold.graph import aten, has_effect, is_sealed, is_tensor, placeholders, results, source, spec
 from stepfold.graph.loans import Loan, borrowed
 
 MAX_GRAPHS = 8
+# A graph keeps a copy of its inputs and results, which under a step cache can be every layer's.
+_MAX_PASSED_BYTES = 2**29
 _ON_HOST = (aten.item.default, aten._local_scalar_dense.default, Loan, borrowed)
 # A capture starts by waiting for the whole device, which would break another that is under way.
 _capturing = fork_safe_lock()
@@ -40,7 +42,9 @@ def on_gpu(engine: Engine, job: Job) -> Engine:
         with torch.cuda.device(device), remembering(store):
             return engine(*(x.to(place, non_blocking=_is_staged(x)) for x, place in zip(inputs, devices, strict=True)))
 
-    return _Graphed(direct, job) if job.runtime.cuda_graphs and _can_capture(job.graph) else direct
+    passed = [node for node in placeholders(job.graph) if source(node) == "input"] + results(job.graph)
+    is_light = sum(spec(node).nbytes for node in passed) <= _MAX_PASSED_BYTES
+    return _Graphed(direct, job) if job.runtime.cuda_graphs and is_light and _can_capture(job.graph) else direct
 
 
 def _is_staged(tensor: Tensor) -> bool:
@@ -52,7 +56,7 @@ def _can_capture(graph: Graph) -> bool:
     """A replay cannot ask the host for anything: no values, no sizes that depend on data, no checks, no loans."""
     for node in graph.nodes:
         on_host = is_tensor(node) and (spec(node).device.type == "cpu" or None in spec(node).shape)
-        if on_host or has_effect(node) or node.target in _ON_HOST:
+        if on_host or is_sealed(node) or has_effect(node) or node.target in _ON_HOST:
             return False
     return True
 
