@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +15,10 @@ from stepfold.backends.cpu import kernels, spots
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.lowering import lower_to_kernels
 from stepfold.backends.cpu.lowering.halves import widen_halves
-from stepfold.backends.cuda.graphs import on_gpu
+from stepfold.backends.cuda.graphs import on_device, on_gpu
 from stepfold.base.options import Runtime
 from stepfold.graph.function import to_function, with_callees
+from stepfold.graph.lockstep import in_lockstep
 from stepfold.passes import Rewrites
 from stepfold.passes.device import channels_last, is_on, move_to_device
 from stepfold.passes.loans import schedule_loans
@@ -55,21 +58,26 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
 
 
 def load(job: Job, artifact: bytes) -> Engine:
-    constants = job.constants
+    """The engine has an attribute `in_lockstep`, another engine that takes several values for an input."""
+    constants, generous = job.constants, job.copy
     schedule_loans(job.graph)
-    function, generous = to_function(job.graph), job.copy
-    if job.device.type == "cuda":
-        return on_gpu(bind_constants(function, job.graph, constants), job)
+    function = to_function(job.graph)
 
     def checked_if_wanted(*values: Tensor) -> Sequence[Tensor]:
         return (with_callees(function, spots.checked) if spots.are_wanted() else function)(*values)
 
-    run = bind_constants(checked_if_wanted, job.graph, constants)
-
-    def engine(*inputs: Tensor) -> Sequence[Tensor]:
+    def on_cpu(run: Engine, *inputs: Tensor) -> Sequence[Tensor]:
         try:
             return run(*inputs)
         finally:
             buffers.trim(generous)
 
+    together = bind_constants(lambda *values: in_lockstep(function)(*values), job.graph, constants)
+    engine: Any
+    if job.device.type == "cuda":
+        engine = on_gpu(bind_constants(function, job.graph, constants), job)
+        engine.in_lockstep = on_device(together, job)
+    else:
+        engine = partial(on_cpu, bind_constants(checked_if_wanted, job.graph, constants))
+        engine.in_lockstep = partial(on_cpu, together)
     return engine

@@ -63,6 +63,10 @@ class Options:
     def store(self) -> Store:
         return self.runtime.store
 
+    @property
+    def starts_on(self) -> str:
+        return self.first_choice if self.backend == "auto" else self.backend
+
     def backend_for(self, stage: str) -> str:
         matching = [name for name in self.by_stage if f"{stage}.".startswith(f"{name}.")]
         return self.by_stage[max(matching, key=len)] if matching else self.backend

@@ -135,6 +135,13 @@ class Recording:
         return size if any(is_heavy(step.op) for step in steps) else None
 
     @cached_property
+    def is_frugal(self) -> bool:
+        """Tell whether it reads borrowed weights, or ones that look packed."""
+        held = (self.layouts[step.first].dtype for step in self.steps if step.op == "held")
+        packed = any(dtype.itemsize == 1 and dtype is not torch.bool for dtype in held)
+        return packed or any(step.op == "borrowed" for step in self.steps)
+
+    @cached_property
     def seals(self) -> bool:
         """Tell whether it calls back into the model. See `runtime.sealing`."""
         return any(getattr(step.op, "namespace", "") == "stepfold" for step in self.steps)

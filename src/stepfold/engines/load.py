@@ -145,5 +145,10 @@ class _Selecting:
     def provider(self) -> str | None:
         return getattr(self.engine, "provider", None)
 
+    @property
+    def in_lockstep(self) -> Engine | None:
+        together = getattr(self.engine, "in_lockstep", None)
+        return together and _Selecting(together, self.positions)
+
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self.engine(*map(inputs.__getitem__, self.positions))

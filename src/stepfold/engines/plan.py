@@ -14,11 +14,13 @@ from stepfold.engines.budget import Budget
 from stepfold.graph import is_opaque, is_tensor, placeholders, source, spec, specialise
 from stepfold.graph.cost import flops, work
 from stepfold.passes import Rewrites
-from stepfold.passes.dependence import Role
+from stepfold.passes.dependence import Role, fleeting, is_stored
 from stepfold.passes.portable import rewrite
 from stepfold.passes.split import Part, split
 
 _INDEXING = ("index", "embedding", "gather", "scatter", "take", "one_hot")
+# Fewer bytes of weights stay in the processor's cache.
+_MIN_FORESEEN = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,17 @@ class Plan:
     def parts(self) -> tuple[Part, ...]:
         numbers = {str(node.target): Role.TIMESTEP for node in placeholders(self.graph) if source(node) == "number"}
         reuses = self.roles and "reuse" not in self.options.skip
-        return tuple(split(self.graph, {**numbers, **self.roles} if reuses else {}))
+        # Only the torch backend runs a part for many timesteps at once.
+        foresees = "schedule" not in self.options.skip and (self.options.starts_on == "torch" or self.budget.frugal)
+        return tuple(split(self.graph, {**numbers, **self.roles} if reuses else {}, foresees))
+
+    @cached_property
+    def clocks(self) -> tuple[str, ...]:
+        """The inputs that may be the timestep, if it pays to run the timestep part for all of a request's at once."""
+        part = next((part for part in self.parts if part.name == "timestep"), None)
+        if not part or "schedule" in self.options.skip or not (part.is_frugal or part.weight_bytes >= _MIN_FORESEEN):
+            return ()
+        return tuple(name for name in part.reads if self.roles.get(name) is Role.TIMESTEP)
 
     @property
     def step(self) -> Part:
@@ -94,7 +106,9 @@ class Plan:
 
 def _limit(graph: Graph) -> float:
     """TF32, which torch allows in convolutions by default, is as coarse as fp16."""
-    nodes, (convolutions, products) = list(filter(is_tensor, graph.nodes)), machine.tf32()
+    brief, (convolutions, products) = fleeting(graph), machine.tf32()  # Weights are widened bit for bit.
+    nodes = [node for node in graph.nodes if is_tensor(node) and node not in brief]
+    nodes = [node for node in nodes if not (is_stored(node) and brief.issuperset(node.users))]
     heavy = [n for n in nodes if spec(n).device.type == "cuda" and spec(n).dtype is torch.float32 and flops(n)]
     coarse = any(convolutions if "conv" in str(node.target) else products for node in heavy)
     return limit_for({spec(node).dtype for node in nodes} | ({torch.float16} if coarse else set()))

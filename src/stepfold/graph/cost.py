@@ -29,6 +29,12 @@ def flops(node: Node) -> int:
     return 0
 
 
+def weight_count(node: Node) -> int:
+    """Count the elements of a linear layer's or a convolution's weight; anything else gives 0."""
+    has_weight = getattr(node.target, "overloadpacket", None) in (aten.linear, *_CONVOLUTIONS, *_TRANSPOSED)
+    return spec(node.args[1]).numel if has_weight and is_tensor(node.args[1]) else 0  # type: ignore[arg-type]
+
+
 def node_work(node: Node) -> int:
     """Estimate a node's time in arithmetic operations: it is bound by its arithmetic or by its memory."""
     if node.op != "call_function" or not is_tensor(node) or is_view(node) or node.target is borrowed:

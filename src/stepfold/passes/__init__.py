@@ -13,6 +13,7 @@ from stepfold.graph import prune
 # What `accelerate(skip=...)` can switch off.
 OPTIONAL = (
     "reuse",
+    "schedule",
     "whole_loop",
     "merge_lora",
     "lora_branch",

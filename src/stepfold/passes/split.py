@@ -3,6 +3,9 @@
 The conditioning part reads no timestep and no sample; the timestep part reads no conditioning and no sample; the step
 part is the rest. Each computes for itself whatever it needs from the weights. Asserting operations stay in the step,
 in their order.
+
+Most transformers add a summary of the prompt to the timestep, and give the sum to modulation layers that hold a third
+of their weights. If asked, the timestep part takes those layers too, and so reads that conditioning.
 """
 
 from collections.abc import Mapping
@@ -12,9 +15,12 @@ from functools import cached_property
 from torch.fx import Graph, Node
 
 from stepfold.base.tensors import text_digest
-from stepfold.graph import duplicate, extract, is_foreign, is_sealed, is_tensor, placeholders, source, spec
+from stepfold.graph import ancestors, duplicate, extract, is_foreign, is_sealed, is_tensor, placeholders, source, spec
+from stepfold.graph.cost import flops, weight_count
 from stepfold.graph.serial import to_json
 from stepfold.passes.dependence import Role, fleeting, frontier, is_computed, is_packed, label, weights_only
+
+_FEW_ROWS, _MODULATION_SHARE = 16, 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +70,10 @@ class Part:
         return text_digest(to_json(self.graph))
 
 
-def split(graph: Graph, roles: Mapping[str, Role]) -> list[Part]:
+def split(graph: Graph, roles: Mapping[str, Role], modulation: bool = False) -> list[Part]:
     """Return the parts that have work to do. The step part is always there, and last."""
     labels = label(graph, roles)
+    labels |= dict.fromkeys(_modulation(labels) if modulation else (), Role.TIMESTEP)
     groups = {
         "conditioning": (Role.SIZES, Role.CONDITIONING, Role.CONDITIONING | Role.SIZES),
         "timestep": (Role.TIMESTEP, Role.TIMESTEP | Role.SIZES),
@@ -84,3 +91,16 @@ def split(graph: Graph, roles: Mapping[str, Role]) -> list[Part]:
             given |= dict(zip(kept, names, strict=True))
             parts.append(Part(name, extract(kept, {}), names))
     return [*parts, Part("step", duplicate(graph, given))]
+
+
+def _modulation(labels: Mapping[Node, Role]) -> set[Node]:
+    """Return the layers on a few rows that read the prompt and the timestep, and what leads to them, if they matter."""
+    mixed = {node for node, role in labels.items() if role & ~Role.SIZES == Role.CONDITIONING | Role.TIMESTEP}
+    sizes = {node: weight_count(node) for node in labels if labels[node]} if mixed else {}
+    dear: set[Node] = set()
+    for node, size in sizes.items():
+        if flops(node) > 2 * _FEW_ROWS * size or not dear.isdisjoint(node.all_input_nodes):
+            dear.add(node)
+    layers = [node for node in mixed - dear if sizes[node]]
+    worthwhile = sum(map(sizes.__getitem__, layers)) >= _MODULATION_SHARE * sum(sizes.values())
+    return ancestors(layers) & mixed if worthwhile else set()

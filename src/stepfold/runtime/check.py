@@ -57,14 +57,10 @@ class Checker:
         self._on_triton = False
         self._last: object = None
 
-    @property
-    def _first_backend(self) -> str:
-        return self.options.first_choice if self.options.backend == "auto" else self.options.backend
-
     def check(self, recorder: Recorder, recording: Recording, roles: Roles, misses: int) -> Run | Refusal:
         """Return a run whose outputs match those of a real call, which `misses` calls with no route came before."""
         options, values = self.options, recorder.values
-        first = self._first_backend
+        first = self.options.starts_on
         # One graph serves all sizes if a backend takes seconds to build, or if planning costs as much as many calls.
         hasty = any(route.outline == recording.outline and suits_one_engine(route) for route in self.routes.values())
         ranged = (backends.get(first).SIZES != "exact" or hasty) and "ranges" not in options.skip
@@ -160,7 +156,7 @@ class Checker:
             sizes = (pattern.sizes and bind(pattern.sizes, recording.sizes)) or {}
             merged = {name: numbers[name] for name in plan.merged}
             twin = next((route for route in self.routes.values() if route.plan is plan), None)
-            elastic = bool(sizes) and self._first_backend == "torch"
+            elastic = bool(sizes) and self.options.starts_on == "torch"
             profile = Profile.near(sizes, ELASTICITY) if elastic else Profile.scaled(sizes, dict(pattern.degrees))
             order = Order(plan, profile, name_weights(pattern, weights, merged), elastic=elastic)
             self._trying = choices = [

@@ -134,7 +134,7 @@ def install(target: Any, options: Options, loops: Loops) -> None:
         if not hasattr(vars(module).get(method), "tally") and method not in stages_of(module):
             mount(module, kind, method, name, options)
         if (stage := stages_of(module).get(method)) and module is not target:
-            stage.on_call = follower
+            stage.on_call, stage.schedule = follower, follower.timesteps
     for module in roots(target).values():
         if stage := stages_of(module).get("forward"):
             stage.step_outside()
@@ -178,6 +178,9 @@ class _Follower:
     def __init__(self, target: Any, options: Options, loops: Loops) -> None:
         self._target, self._options, self._loops = weakref.ref(target), options, loops
         self._known = list(map(weakref.ref, roots(target).values()))
+
+    def timesteps(self) -> object:
+        return getattr(getattr(self._target(), "scheduler", None), "timesteps", None)
 
     def __call__(self) -> None:
         if (target := self._target()) is None:

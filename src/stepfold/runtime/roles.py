@@ -30,6 +30,8 @@ class Roles:
         # A timestep is one number, or one for each item of the batch.
         self._scalar = [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
         self._remote = list(map(readback.is_remote, call.tensors))
+        # To read a timestep on a GPU costs more than its part saves, unless that fetches or widens weights.
+        self._unread = self._remote
         self.suggest_loop = (any(self._scalar) or bool(call.numbers)) and not all(self._scalar)
         self._open = fixed is None and len(call.tensors) > 1 and "reuse" not in options.skip
         self._rows: deque[list[Hashable]] = deque(maxlen=WINDOW)
@@ -48,12 +50,14 @@ class Roles:
     def decide(self, recording: Recording, waits: bool) -> bool:
         """Choose roles for a first plan. Where a second would mean a second build, `waits` for a loop to show them."""
         outline, may_loop = recording.outline, self._open and self.suggest_loop and self._count < CALLS_TO_LEARN
+        if recording.is_frugal:
+            self._unread, waits = [False] * len(self._remote), False
         if self.current is None and (saved := self._store.get_json(text_digest("roles", outline))) is not None:
             self.current = {name: Role(value) for name, value in saved.items()}
-        if self.current is None and may_loop and not waits and len(recording.steps) >= LONG:
+        if self.current is None and may_loop and not waits and (len(recording.steps) >= LONG or recording.is_frugal):
             # Denoisers take their sample first.
             guess = {i: Role.TIMESTEP if scalar else Role.CONDITIONING for i, scalar in enumerate(self._scalar) if i}
-            hoisted = {i: role for i, role in guess.items() if not (self._scalar[i] and self._remote[i])}
+            hoisted = {i: role for i, role in guess.items() if not (self._scalar[i] and self._unread[i])}
             self.current, self._guessed = {f"input_{i}": role for i, role in hoisted.items()}, True
         if self.current is None and not (waits and may_loop):
             self._adopt(self._observed() or {}, outline)
@@ -95,7 +99,7 @@ class Roles:
             # A schedule comes round again, so its changes count rather than its new values.
             if (_changes(column) if scalar else rate) <= fastest / 2:
                 roles[f"input_{i}"] = Role.CONDITIONING
-            elif scalar and not self._remote[i]:  # To read one on a GPU at each step costs more than its part saves.
+            elif scalar and not self._unread[i]:
                 roles[f"input_{i}"] = Role.TIMESTEP
         return roles
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import is_
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from stepfold.backends.base import Engine
+from stepfold.base.accuracy import check
 from stepfold.base.calls import Call
 from stepfold.base.lru import LRU
 from stepfold.base.tensors import aliases, digest, storage_bytes
@@ -21,13 +23,17 @@ from stepfold.capture.recording import Recording, Values
 from stepfold.engines.fold import Weight
 from stepfold.engines.load import Loaded
 from stepfold.engines.plan import Plan
+from stepfold.graph import results, spec
+from stepfold.graph.lockstep import Each, one_of
 from stepfold.runtime import readback
+from stepfold.runtime.schedule import Schedule
 from stepfold.weights.dense import Weights
 
 # On a GPU, looking for equal inputs makes the host wait. A stage stops after this many calls with none.
 PATIENCE = 32
 _SHORT_SECONDS = 3e-4
 _AS_IT_IS = contextlib.nullcontext()
+_in_lockstep = WeakSet[Loaded]()  # the engines that have been seen to give the same that way
 
 RouteKey = tuple[str, int]
 
@@ -55,6 +61,7 @@ class Kept:
         sizes = {"conditioning": 4, "timestep": 1024, "step": 4}
         self.parts = {name: LRU[Hashable, Sequence[Tensor]](size) for name, size in sizes.items()}
         self.misses = 0  # of whole results, in a row
+        self.schedule = Schedule()
 
     def clear(self) -> None:
         for table in self.parts.values():
@@ -189,18 +196,50 @@ class Run:
         for i, part in enumerate(self.route.plan.parts[:-1]):
             key = None if guessed and i in guessed else self._key(i, part.reads)
             values = guessed[i] if guessed and key is None else self.kept[part.name].get(key)
+            if part.name == "timestep" and (clocks := self.route.plan.clocks):
+                schedule = self.route.kept.schedule
+                schedule.unused = 0 if values is not None else schedule.unused + 1
+                for name in clocks:
+                    schedule.note(name, self._keys[name], self._values[name])
             if values is None:
-                self._keep(part.name, key, values := self._run(i))
+                self._keep(part.name, key, values := self._run_ahead(i) or self._run(i))
             else:
                 self.skipped_work += self.route.work[i]
             self._values.update(zip(part.gives, values, strict=True))
         return self._run(-1)
+
+    def _run_ahead(self, place: int) -> Sequence[Tensor] | None:
+        """Run the timestep part for the coming timesteps too, keep their results, and return this one's."""
+        plan, loaded = self.route.plan, self.route.engines[place]
+        part, together = plan.parts[place], getattr(self.engines[place], "in_lockstep", None)
+        if part.name != "timestep" or not (plan.clocks and together):
+            return None
+        clock, coming = self.route.kept.schedule.foresee({name: self._values[name] for name in plan.clocks})
+        keys = {(loaded.token, *map({**self._keys, clock: digest(x)}.get, part.reads)): x for x in coming}
+        # Guidance may need room for a second prompt's.
+        room = plan.kept_bytes // (
+            3 * max(1, sum(spec(node).at(self.route.sizes).nbytes for node in results(part.graph)))
+        )
+        wanted = [key for key in keys if self.kept[part.name].get(key) is None][:room]
+        if not wanted:
+            return None
+        each = Each([self._values[clock], *map(keys.get, wanted)])
+        given = together(*[each if name == clock else self._values[name] for name in part.reads])
+        own, *others = ([value.clone() for value in one_of(given, i)] for i in range(len(each.values)))
+        if loaded not in _in_lockstep:
+            check(own, self._run(place), plan.limit)
+            _in_lockstep.add(loaded)
+        for key, values in zip(wanted, others, strict=True):
+            self._keep(part.name, key, values)
+        return own
 
     def _run_on_guesses(self) -> Sequence[Tensor] | None:
         """Queue the step as if conditioning on a GPU were unchanged, then confirm that. See `readback`."""
         parts, exact = self.route.plan.parts, self._keys
         waiting = [i for i, part in enumerate(parts[:-1]) if any(name in self._remote for name in part.reads)]
         names = [name for i in waiting for name in parts[i].reads if name in self._remote]
+        if any(name in self._remote for name in self.route.plan.clocks):
+            return None
         self._learn([name for i in waiting for name in parts[i].reads if name not in self._remote])
         guesses = {name: readback.guess(self._values[name]) for name in names}
         # A guess is only ever used to find kept values, never to file new ones.

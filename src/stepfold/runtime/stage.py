@@ -55,7 +55,17 @@ class Stage(Wrapper):
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
         *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "tally", "router", "shortcut"),
-        *("_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "_hidden", "__weakref__"),
+        *(
+            "_warned",
+            "_parameters",
+            "_work",
+            "_skipped_work",
+            "_class",
+            "_scopes",
+            "_hidden",
+            "__weakref__",
+            "schedule",
+        ),
     )
     # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
     permanent = False
@@ -64,6 +74,7 @@ class Stage(Wrapper):
         self.module, self.method, self.options, self.replaced = module, method, options, replaced
         self.enabled, self.is_loop, self._warned = True, False, False
         self.on_call: Callable[[], None] | None = None
+        self.schedule: Callable[[], object] | None = None  # gives the request's timesteps, as a hint
         self.tally = StageReport(name)
         self.router: Router | None = None  # Most modules are only ever called from inside another stage.
         self.shortcut: Shortcut | None = None
@@ -171,6 +182,7 @@ class Stage(Wrapper):
         if self.on_call:
             self.on_call()
         router = self.router = self.router or Router(self.module, self.options, self.tally)
+        router.routes.kept.schedule.hint = self.schedule
         try:
             call = Call(args, kwargs)
         except StageError as error:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from stepfold.base.torch_private import storage_address
 from stepfold.errors import summarise
 from stepfold.graph import aten, has_effect, is_sealed, is_tensor, placeholders, results, source, spec
 from stepfold.graph.loans import Loan, borrowed
+from stepfold.graph.lockstep import Each
 
 MAX_GRAPHS = 8
 # A graph keeps a copy of its inputs and results, which under a step cache can be every layer's.
@@ -33,15 +34,27 @@ _capturing = fork_safe_lock()
 _abandoned: list[object] = []
 
 
-def on_gpu(engine: Engine, job: Job) -> Engine:
+def on_device(engine: Engine, job: Job) -> Engine:
     """Wrap an engine on the job's constants, whose graph has been through `move_to_device`."""
     devices = [spec(node).device for node in placeholders(job.graph) if source(node) != "constant"]
     device, store = job.device, job.runtime.store
 
     def direct(*inputs: Tensor) -> Sequence[Tensor]:
         with torch.cuda.device(device), remembering(store):
-            return engine(*(x.to(place, non_blocking=_is_staged(x)) for x, place in zip(inputs, devices, strict=True)))
+            return engine(*map(_moved, inputs, devices))
 
+    return direct
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if type(value) is Each:
+        return Each([_moved(item, device) for item in value.values])
+    return value.to(device, non_blocking=_is_staged(value))
+
+
+def on_gpu(engine: Engine, job: Job) -> Engine:
+    """Do the same, and replay the engine as a CUDA graph where that can be done."""
+    direct = on_device(engine, job)
     passed = [node for node in placeholders(job.graph) if source(node) == "input"] + results(job.graph)
     is_light = sum(spec(node).nbytes for node in passed) <= _MAX_PASSED_BYTES
     return _Graphed(direct, job) if job.runtime.cuda_graphs and is_light and _can_capture(job.graph) else direct
