@@ -11,6 +11,7 @@ import stepfold
 from stepfold.backends import aten as backend
 from stepfold.graph import aten, calls, is_opaque
 from stepfold.graph.layouts import LAYOUTS
+from stepfold.graph.loans import borrowed
 from stepfold.graph.packed import unpack
 from stepfold.graph.serial import from_json, to_json
 from stepfold.passes import packed, products
@@ -157,6 +158,12 @@ def test_any_spelling_will_do(body):
     assert not any(calls(node, aten.mul.Tensor, aten.add.Tensor) for node in graph.nodes)
 
 
+def test_fp8_held_as_integers():
+    module = holder(lambda m, x: F.linear(x, m.w.view(torch.float8_e5m2).float() * m.s), "float8_e5m2")
+    module.w = module.w.view(torch.int8)
+    assert kinds(planned(module)) == ["float8_e5m2"]
+
+
 def doubled_late_rows(m):
     weight = m.w * m.s
     weight[100:] *= 2
@@ -212,3 +219,15 @@ def test_a_patched_weight_that_is_rounded_again_is_left_alone(through):
 def test_a_side_branch_stays_beside_a_packed_weight():
     graph = planned(holder(lambda m, x: F.linear(x, m.w * m.s) + F.linear(F.linear(x, m.down), m.up) * 0.5))
     assert kinds(graph) == ["int8"]
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.int8], ids=str)
+def test_a_patch_on_a_borrowed_weight(stored):
+    from accelerate import cpu_offload
+
+    module = holder(lambda m, x: F.linear(x, m.w * (m.s if stored is torch.int8 else 1) + m.up @ m.down))
+    module.w = nn.Parameter(module.w.to(stored), requires_grad=False)
+    graph = planned(nn.Sequential(cpu_offload(module, torch.device("cpu"))))
+    layer, *branch = graph.find_nodes(op="call_function", target=aten.linear.default)
+    weight = layer.args[1]
+    assert len(branch) == 2 and calls(weight.args[0] if stored is torch.int8 else weight, borrowed)

@@ -87,6 +87,6 @@ def random_blocks(kind: str, shape: Sequence[int], generator: torch.Generator) -
         if byte is not None:
             half = torch.randn(count, 1, generator=generator, dtype=torch.float32, device="cpu") / 512
             blocks[:, byte : byte + 2] = half.half().view(torch.uint8)
-    if layout.size == 1:
-        blocks = blocks.masked_fill(~blocks.view(layout.level.stored).float().isfinite(), 0).view(layout.level.stored)
+    if layout.size == 1 and (stored := layout.level.stored):
+        blocks = blocks.masked_fill(~blocks.view(stored).float().isfinite(), 0).view(stored)
     return blocks.reshape(shape[0], -1)

@@ -82,7 +82,7 @@ def _origins(graph: Graph) -> dict[Node, _Origin]:
         scales = {inside[item].scale if item in inside else item for item in inputs} - {None}
         if len(scales) > (data is not None) or not all(map(is_tensor, scales)):
             continue
-        names = {item: (inside[item].form,) if item in inside else spec(item) for item in inputs}
+        names: dict[Node, Any] = {item: (inside[item].form,) if item in inside else spec(item) for item in inputs}
         form = node.target, repr(map_arg((node.args, node.kwargs), names.__getitem__)), like
         origins[node] = _Origin(forms.setdefault(form, len(forms)), data, *scales)
     return origins

@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from stepfold.graph import arguments, aten, calls, cast, emit, is_tensor, spec, substitute
 from stepfold.passes.dependence import fleeting
 
+_PRODUCTS = (aten.mm.default, aten.matmul.default)
+
 
 class _Patch(NamedTuple):
     up: Node
@@ -22,7 +24,7 @@ class _Patch(NamedTuple):
 
 
 def detach_patches(graph: Graph) -> int:
-    if not graph.find_nodes(op="call_function", target=aten.mm.default):
+    if not any(graph.find_nodes(op="call_function", target=target) for target in _PRODUCTS):
         return 0
     count, remade = 0, fleeting(graph)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
@@ -58,9 +60,10 @@ def _last_patch(weight: Node, dtype: torch.dtype) -> tuple[Node, _Patch] | None:
                 return None
             change, factor = orders[0]
             factors.append(factor)
-        fits = calls(change, aten.mm.default) and spec(change).shape == spec(before).shape == spec(total).shape
+        fits = calls(change, *_PRODUCTS) and spec(change).shape == spec(before).shape == spec(total).shape
+        fits = fits and all(len(spec(item).shape) == 2 for item in change.args)
         if fits and _is_fine(change, dtype) and spec(change).device == spec(total).device:
-            return before, _Patch(*change.args, factors)
+            return before, _Patch(change.args[0], change.args[1], factors)
     return None
 
 

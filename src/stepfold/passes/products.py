@@ -46,8 +46,8 @@ def _open_4bit(node: Node) -> tuple[Node, Node | None]:
     given, library = arguments(node), torch.ops.bitsandbytes
     scale, like = given["absmax"], spec(node).reshaped(*given["shapeB"])
     if codes := given["absmax_8bit"]:  # The scales are packed too, 256 to a block.
-        wide, settings = replace(spec(codes), dtype=torch.float32), (given["absmax_code"], 256, torch.float32)
-        scale = emit(node, library.dequantize_blockwise.default, codes, scale, *settings, like=wide)
+        wide, nested = replace(spec(codes), dtype=torch.float32), (given["absmax_code"], 256, torch.float32)
+        scale = emit(node, library.dequantize_blockwise.default, codes, scale, *nested, like=wide)
         scale = emit(node, aten.add.Tensor, scale, given["absmax_offset"], like=wide)
     settings = given["blocksize"], given["quant_type"], like.shape, like.dtype
     return emit(node, library.dequantize_4bit.default, given["B"], scale, *settings, like=like), given["bias"]

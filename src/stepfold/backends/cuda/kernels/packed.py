@@ -19,6 +19,8 @@ from stepfold.base.tensors import address
 from stepfold.graph import layouts
 from stepfold.graph.packed import constant
 
+_Weight = tuple[Tensor, Tensor | None, str, Sequence[int], torch.dtype]
+
 RUN = tl.constexpr(layouts.RUN)
 # By the most rows that they suit: rows, outputs and inputs of a tile, warps, and pieces that each sum is cut into.
 _TILES = {
@@ -57,13 +59,13 @@ def packed_linear(
     return fastest(problem, x.device, candidates).reshape(*x.shape[:-1], -1)
 
 
-def _apart(x: Tensor, weight: Any, bias: Tensor | None, activation: str | None, gate: int | None) -> Tensor:
-    layer = x, widened(*weight, dtype=x.dtype), bias
+def _apart(x: Tensor, weight: _Weight, bias: Tensor | None, activation: str | None, gate: int | None) -> Tensor:
+    layer = x, widened(*weight, x.dtype), bias
     return torch.nn.functional.linear(*layer) if activation is None else activated_linear(*layer, activation, gate)
 
 
 def _together(
-    x: Tensor, weight: Any, bias: Tensor | None, activation: str | None, gate: int | None,
+    x: Tensor, weight: _Weight, bias: Tensor | None, activation: str | None, gate: int | None,
     height: int, width: int, depth: int, warps: int, pieces: int,
 ) -> Tensor:  # fmt: skip
     halves, whole = 1 if gate is None else 2, pieces == 1
