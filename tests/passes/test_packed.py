@@ -93,6 +93,14 @@ def test_quanto(name, kind, dtype):
     assert_recognised(module, kind, dtype)
 
 
+@types
+def test_comfy_kitchen(dtype):
+    library, module = pytest.importorskip("comfy_kitchen.tensor"), two().to(dtype)
+    for layer in module[::2]:
+        layer.weight = nn.Parameter(library.QuantizedTensor.from_float(layer.weight, "TensorCoreFP8Layout"), False)
+    assert_recognised(module, "float8_e4m3fn", dtype)
+
+
 def four_bit(kind, nested, dtype, repacks=False):
     bnb = pytest.importorskip("bitsandbytes")
 
