@@ -20,7 +20,8 @@ import stepfold
 from benchmarks import compiled, machine
 from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS
-from stepfold.backends.cpu.kernels.convolution import convolve, store_kernels
+from stepfold.backends.cpu.kernels.convolution import convolve
+from stepfold.backends.cpu.kernels.tiles import store_kernels
 from stepfold.backends.cpu.kernels.winograd import SCHEMES
 from stepfold.backends.cpu.lowering.convolution import estimate
 

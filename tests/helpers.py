@@ -1,6 +1,7 @@
 """Small models, and the comparison that every engine test makes."""
 
 import copy
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 import stepfold
 
 ROOT = Path(__file__).parents[1]
+UNUSUAL = (math.nan, math.inf, -math.inf, -9999.0, 1e6, -1e9, 1e30)
 
 
 class Denoiser(nn.Module):
@@ -70,6 +72,13 @@ def stages(target):
 def error(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp_min(1e-30))
+
+
+def same(actual, expected, size=0.0, limit=3e-4):
+    """NaNs and infinities must match, and the rest be within the rounding of terms of this size."""
+    finite = expected.isfinite()
+    torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)
+    assert torch.where(finite, (actual - expected).abs() / (1 + expected.abs() + size), 0).max() <= limit
 
 
 def agree(fast, reference, request, limit=1e-4):

@@ -90,6 +90,16 @@ def test_single_frame(seed):
         assert ("single_frame" in rewrite(module, torch.randn(2, 3, frames, 6, 7))) == applies
 
 
+@pytest.mark.parametrize("mode", ["replicate", "constant"])
+def test_a_single_frame_that_is_repeated(mode):
+    def layer(x, w):
+        return F.conv3d(F.pad(torch.cat([x[:, :, :1], x], 2), (1, 1, 1, 1, 1, 0), mode), w) + x
+
+    for frames in (1, 2):
+        passes = rewrite(Formula(layer, (3, 3, 3, 3, 3)), torch.randn(2, 3, frames, 6, 7))
+        assert ("single_frame" in passes) == (frames == 1)
+
+
 @pytest.mark.parametrize("seed", SEEDS[:3])
 def test_splits_as_slices(seed):
     rng = random.Random(seed)

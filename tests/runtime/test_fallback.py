@@ -12,7 +12,7 @@ from torch import nn
 import stepfold
 from stepfold import backends
 from stepfold.backends import aten
-from stepfold.backends.cpu.kernels import convolution
+from stepfold.backends.cpu.kernels import tiles
 from stepfold.base import machine, timing
 from stepfold.runtime import trials
 
@@ -102,7 +102,7 @@ def test_warmup_finds_an_engine_that_is_wrong_only_at_the_end_of_the_loop(monkey
 
 @pytest.mark.retreats
 def test_fast_convolution_is_dropped_if_it_rounds_too_much(monkeypatch):
-    store = convolution.store_kernels
+    store = tiles.store_kernels
     monkeypatch.setattr(
         "stepfold.backends.cpu.lowering.convolution.store_kernels", lambda w, i: store(w, i) * (1.01 if i else 1)
     )

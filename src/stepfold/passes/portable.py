@@ -5,7 +5,7 @@ from torch.fx import Graph
 from stepfold.graph import placeholders, source
 from stepfold.passes import Rewrites
 from stepfold.passes.batch_norm import fold_batch_norms
-from stepfold.passes.frames import flatten_single_frames
+from stepfold.passes.frames import flatten_single_frames, forward_frames
 from stepfold.passes.lora import merge_lora
 from stepfold.passes.packed import find_packed
 from stepfold.passes.patches import detach_patches
@@ -25,6 +25,7 @@ def rewrite(graph: Graph, merge_numbers: bool, rewrites: Rewrites) -> tuple[str,
     rewrites.apply("merge_duplicates", merge_duplicates, graph)
     rewrites.apply("attention_axes", add_attention_axes, graph)
     rewrites.apply("single_frame", flatten_single_frames, graph)
+    rewrites.apply("forward_frames", forward_frames, graph)
     rewrites.apply("batch_norm", fold_batch_norms, graph, rewrites.budget)
     steady = {str(node.target) for node in placeholders(graph) if merge_numbers and source(node) == "number"}
     settled: set[str] = set()

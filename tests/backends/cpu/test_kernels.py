@@ -1,36 +1,17 @@
 """The CPU kernels against ATen, on seeded random shapes and any number of threads."""
 
 import math
-import random
 
 import pytest
 import torch
-from helpers import error
+from helpers import UNUSUAL, error, same
 from torch.nn import functional as F
 
 from stepfold.backends.cpu import kernels
-from stepfold.backends.cpu.kernels import attention, buffers, convolution, group_norm, layer_norm, linear
+from stepfold.backends.cpu.kernels import attention, buffers, convolution, group_norm, layer_norm, linear, tiles
 from stepfold.backends.cpu.kernels.winograd import SCHEMES
 
 pytestmark = pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
-UNUSUAL = (math.nan, math.inf, -math.inf, -9999.0, 1e6, -1e9, 1e30)
-
-
-@pytest.fixture(params=range(12))
-def rng(request, monkeypatch):
-    """Also divides the work for one to five threads, and fills new memory with NaN, so that reading it shows."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + request.param % 5)
-    empty = buffers.empty
-    monkeypatch.setattr(buffers, "empty", lambda shape: empty(shape).fill_(torch.nan))
-    torch.manual_seed(request.param)
-    return random.Random(request.param)
-
-
-def same(actual, expected, size=0.0, limit=3e-4):
-    """NaNs and infinities must match, and the rest be within the rounding of terms of this size."""
-    finite = expected.isfinite()
-    torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)
-    assert torch.where(finite, (actual - expected).abs() / (1 + expected.abs() + size), 0).max() <= limit
 
 
 def both_ways(x, weight, index, padding=1, **settings):
@@ -38,7 +19,7 @@ def both_ways(x, weight, index, padding=1, **settings):
     scheme = SCHEMES[index]
     sides = [side * (1 + scheme.upsamples) + 2 * padding - 2 for side in x.shape[2:]]
     shape = (len(x), len(weight), *sides)
-    for stored, kernel in ((False, weight), (True, convolution.store_kernels(weight, index))):
+    for stored, kernel in ((False, weight), (True, tiles.store_kernels(weight, index))):
         direct = torch.empty(len(x), *(-(-side // scheme.tile) for side in sides))
         out = convolution.convolve(x, kernel, None, shape, index, stored, 1, (padding,) * 2, direct=direct, **settings)
         yield out, direct.mean()
@@ -87,11 +68,15 @@ def test_convolution(rng, index):
     source = F.interpolate(source, scale_factor=2.0) if scheme.upsamples else source
     expected = F.conv2d(source, weight, bias, stride, padding)
     addend, norm = torch.randn_like(expected), group_norm.measure(group_norm.channels_last(x), 4, None, None, 1e-5)
-    for stored, kernel in ((False, weight), (True, convolution.store_kernels(weight, index))):
+    for stored, kernel in ((False, weight), (True, tiles.store_kernels(weight, index))):
         actual = convolution.convolve(
             x, kernel, bias, expected.shape, index, stored, stride, (padding,) * 2, norm, True, addend
         )
         assert error(actual, expected + addend) < 2e-5
+
+
+def test_upsampled_tiles_need_fewer_products():
+    assert [scheme.points for scheme in SCHEMES if scheme.upsamples] == [25, 49]
 
 
 def test_linear(rng):

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections import Counter
 
 import pytest
 import torch
@@ -12,32 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from stepfold.backends.cpu import kernels
-from stepfold.backends.cpu.kernels.launch import Kernel
-from stepfold.backends.cpu.kernels.winograd import SCHEMES
 from stepfold.backends.cpu.lowering import sharing
 from stepfold.base import machine
 
 SEEDS = range(6)
 pytestmark = pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Count the launches that finished, by kernel and by method. The runtime would hide one that raised."""
-    counts, launch = Counter(), Kernel.__call__
-
-    def counted(kernel, threads, *arguments):
-        launch(kernel, threads, *arguments)
-        name = kernel._function.__name__.lstrip("_")
-        counts[name] += 1
-        if name == "convolve":
-            scheme = SCHEMES[arguments[0]]
-            counts.update(winograd=scheme.tile > 1, upsample=scheme.upsamples)
-        elif name == "linear":
-            counts.update(strassen=arguments[6])
-
-    monkeypatch.setattr(Kernel, "__call__", counted)
-    return counts
 
 
 def ran(launches, **expected):

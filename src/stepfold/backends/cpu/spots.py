@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stepfold.backends.cpu.kernels import group_norm
+from stepfold.backends.cpu.kernels import group_norm, layout
 from stepfold.backends.cpu.kernels.attention import attend
-from stepfold.backends.cpu.kernels.convolution import convolve, sample_kernels
+from stepfold.backends.cpu.kernels.convolution import convolve
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
 from stepfold.backends.cpu.kernels.linear import linear
+from stepfold.backends.cpu.kernels.pixel_norm import normalise, normalise_directly
 from stepfold.backends.cpu.kernels.simd import PANEL
-from stepfold.backends.cpu.kernels.winograd import SCHEMES
+from stepfold.backends.cpu.kernels.tiles import sample_kernels
+from stepfold.backends.cpu.kernels.video import convolve_directly, convolve_frames
+from stepfold.backends.cpu.kernels.winograd import IN_SPACE
 from stepfold.backends.cpu.lowering.sharing import attend_shared, convolve_shared
 from stepfold.base.accuracy import LIMITS, check
 from stepfold.graph.packed import unpack
@@ -52,7 +55,7 @@ def checked(kernel: Any) -> Any:
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
         result, seen = kernel(*args, **kwargs), _seen.get()
-        key = kernel, *kwargs, *(x.shape if isinstance(x, Tensor) else repr(x) for x in (*args, *kwargs.values()))
+        key = kernel, *kwargs, *map(_outline, (*args, *kwargs.values()))
         if seen is not None and key not in seen:
             seen.add(key)
             actual, expected = sample(result, *args, **kwargs)
@@ -60,6 +63,12 @@ def checked(kernel: Any) -> Any:
         return result
 
     return run
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_outline, value))
+    return value.shape if isinstance(value, Tensor) else repr(value)
 
 
 def _ends(count: int) -> list[int]:
@@ -89,7 +98,7 @@ def _linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, widt
 
 
 def _convolve(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Any, **rest: Any) -> Pair:
-    (top, left), stride, zoom = rest["padding"], rest["stride"], 1 + SCHEMES[rest["index"]].upsamples
+    (top, left), stride, zoom = rest["padding"], rest["stride"], 1 + IN_SPACE[rest["index"]].upsamples
     channels, kernels = sample_kernels(weight, rest["stored"])
     rows = torch.tensor(_ends(shape[2]))
     read = (rows[:, None] * stride - top + torch.arange(3)).flatten()
@@ -105,6 +114,33 @@ def _convolve(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, sh
         return image.expand(shape)[:, :, rows][:, channels]
 
     return pick(result), _finish(expected, pick, **rest)
+
+
+def _convolve_frames(
+    result: Tensor, pieces: Any, weight: Tensor, bias: Any, shape: Any, *given: Any, **rest: Any
+) -> Pair:
+    (channels, kernels), rows = sample_kernels(weight, rest["stored"]), _ends(shape[3])
+    operands = pieces, kernels, None if bias is None else bias[channels], *given, IN_SPACE[rest["index"]].upsamples
+    bands = [convolve_directly(*operands, range(shape[2]), range(row, row + 1), range(shape[4])) for row in rows]
+
+    def pick(video: Tensor) -> Tensor:
+        return video.expand(shape)[:, :, :, rows][:, channels]
+
+    return pick(result), _finish(torch.cat(bands, 3), pick, **rest)
+
+
+def _normalise(result: Tensor, x: Tensor, axis: int, *given: Any, **rest: Any) -> Pair:
+    along = x.ndim - 2 - (axis == x.ndim - 1)
+
+    def pick(video: Tensor) -> Tensor:
+        return video[(*[slice(None)] * along, _ends(x.shape[along]))]
+
+    rest |= {name: pick(rest[name]) for name in ("factor", "addend") if name in rest}
+    return pick(result), normalise_directly(pick(x), axis, *given, **rest)
+
+
+def _same(result: Tensor, x: Tensor, _: int) -> Pair:
+    return result[..., _ends(x.shape[-2]), :], x[..., _ends(x.shape[-2]), :]
 
 
 def _attend(result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, *_: Any, **__: Any) -> Pair:
@@ -129,6 +165,10 @@ _SAMPLES: dict[Any, Callable[..., Pair]] = {
     linear: _linear,
     convolve: _convolve,
     convolve_shared: _convolve,
+    convolve_frames: _convolve_frames,
+    normalise: _normalise,
+    layout.copy: _same,
+    layout.innermost: _same,
     attend: _attend,
     attend_shared: _attend,
     layer_norm: _layer_norm,

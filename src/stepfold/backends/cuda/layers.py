@@ -39,6 +39,8 @@ def lower_upsampled(graph: Graph) -> int:
             substitute(node, emit(node, convolve_doubled, x, kernels, given["bias"], like=spec(node)))
             count += 1
     for node in [node for node in graph.nodes if is_plain(node) and doubles(node) and node.users]:
+        if len(spec(node).shape) != 4:
+            continue
         substitute(node, emit(node, doubled, node.args[0], like=spec(node)))
         count += 1
     return count

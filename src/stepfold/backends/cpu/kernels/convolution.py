@@ -1,7 +1,6 @@
 """3x3 convolution on channels-last images, with the normalisation before it and the residual after it.
 
-Tiles go through in blocks, so that a block's transformed inputs and its sums stay in cache. The kernels are transformed
-once and stored, or a few channels at a time as they are needed, which takes no memory.
+Tiles go through in blocks, so that a block's transformed inputs and its sums stay in cache.
 
 Winograd's transforms spread each pixel's rounding, or its NaN, over a whole tile. So a tile is computed directly if it
 is not finite, or if one of its 3x3 windows is much smaller than the others.
@@ -12,12 +11,11 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.kernels.epilogue import describe
 from stepfold.backends.cpu.kernels.launch import Kernel, at, unpack
-from stepfold.backends.cpu.kernels.product import LINE, expect_rows, finish, multiply, pack_panel, silu
+from stepfold.backends.cpu.kernels.product import expect_rows, finish, multiply, silu
 from stepfold.backends.cpu.kernels.simd import (
     LANES,
     PANEL,
@@ -36,50 +34,34 @@ from stepfold.backends.cpu.kernels.simd import (
     write,
     zero_below,
 )
+from stepfold.backends.cpu.kernels.tiles import (
+    CHUNK,
+    FAINT,
+    LOUD,
+    SPARE,
+    SPREAD,
+    TAP_NOISE,
+    block_floats,
+    counted_energy,
+    describe_kernels,
+    lay_out,
+    multiply_points,
+    stored_at,
+    transform_kernels,
+)
 from stepfold.backends.cpu.kernels.winograd import (
     SCHEMES,
     restore_weights,
     sum_windows,
     transform_input,
     transform_output,
-    transform_weights,
 )
 
-# Input channels whose kernels are transformed together, and whose pixels are normalised together.
-_CHUNK, _PATCH_CHUNK = 32, 64
-_MAX_PATCH = max(scheme.patch for scheme in SCHEMES) ** 2
-# Room to rearrange a chunk of kernels, or for a tile's results; then for one patch.
-_SPARE, _PATCH = 9 * _CHUNK * _PATCH_CHUNK, _MAX_PATCH * _PATCH_CHUNK
-
-# A window's energy is the sum of its squares. A tile's mean energy may be this many times that of its weakest window.
-_SPREAD = 2.0**8
-# Dark and blank areas beside ordinary ones are common, and harmless. So a window counts as having at least this mean
-# square, provided that it is all zeros, or that this raises its energy by no more than the factor below.
-_DARK, _MAX_RAISE = 2.0**-4, 2.0**14
-# An outlier can lie in every window of a small tile, and a tap of zero should still shut it out. So in a tile whose
-# mean square is above the first of these, no pixel may have less than the second's share of a window's energy.
-_LOUD, _FAINT = 2.0**16, 2.0**-22
-# A tap restored from stored kernels that is this much smaller than its kernel's largest is the rounding of a zero.
-_TAP_NOISE = 2.0**-19
-
-_samples = WeakIdKeyDictionary()
-
-
-def store_kernels(weight: Tensor, index: int) -> Tensor:
-    """Transform (outputs, inputs, 3, 3) kernels, in multiples of LANES, to (panels, points, inputs, PANEL)."""
-    outputs, inputs = weight.shape[:2]
-    stored = buffers.permanent(-(-outputs // PANEL), SCHEMES[index].points, inputs, PANEL)
-    weight, threads = weight.contiguous(), torch.get_num_threads()
-    scratch = buffers.empty((threads, 9 * _CHUNK * PANEL))
-    _store_kernels(threads, index, SCHEMES[index].points, at(weight), outputs, inputs, at(stored), at(scratch))
-    _samples[stored] = sample_kernels(weight, False)
-    return stored
-
-
-def sample_kernels(weight: Tensor, stored: bool) -> tuple[list[int], Tensor]:
-    """Return a few output channels, and their kernels as they were before any transform."""
-    channels = [0, len(weight) // 2, len(weight) - 1]
-    return _samples[weight] if stored else (channels, weight[channels])
+# Input channels whose pixels are normalised together.
+_PATCH_CHUNK = 64
+_PATCH = max(scheme.patch for scheme in SCHEMES) ** 2 * _PATCH_CHUNK
+# Room to rearrange kernels, or for a patch and its energies. After it come a second patch, and a tile's results.
+_SPARE = max(SPARE, 2 * _PATCH)
 
 
 @lru_cache(maxsize=4096)
@@ -121,44 +103,18 @@ def convolve(
     tiles = batch * -(-rows // tile) * -(-columns // tile)
     blocks, shares = schedule(tiles, points, outputs, stored, threads)
     most = -(-tiles // blocks)
-    size = points * (most * (channels + _CHUNK + PANEL) + channels + 4 * LINE + _CHUNK * PANEL) + _SPARE + 2 * _PATCH
+    size = block_floats(most, points, channels) + _SPARE + 2 * _PATCH
     out, scratch = buffers.empty((batch, rows, columns, outputs)), buffers.empty((threads * size + tiles,))
     epilogue, _alive = describe(out, bias, activation, None, None if addend is None else addend.permute(0, 2, 3, 1))
     step = tile // 2 if scheme.upsamples else tile * stride
     _convolve(
         threads,
-        *(index, points, tile, rows, columns, outputs, tiles, blocks, shares, at(weight), stored, at(scratch), size),
+        *(tile, rows, columns, tiles, blocks, shares, at(direct), at(scratch), size),
+        *describe_kernels(outputs, channels, index, 0, weight, stored),
         *(at(x), height, width, channels, scheme.patch, step, *padding, at(norm), activate),
         *epilogue,
-        at(direct),
     )
     return out.permute(0, 3, 1, 2)
-
-
-@helper
-def _transform_kernels(
-    index: int, source: int, row: int, vectors: int, count: int, spare: int, target: int, step: int
-) -> None:
-    """Transform a panel's kernels for `count` input channels. Each point's go `step` floats after the last one's."""
-    for j in range(vectors):
-        pack_panel(source + j * LANES * row, row, 1, 9 * count, spare)
-        for channel in range(count):
-            transform_weights(index, spare + 9 * channel * PANEL, PANEL, target + channel * PANEL + j * LANES, step)
-
-
-@Kernel
-def _store_kernels(begin: int, end: int, context: int) -> None:
-    threads, index, points, weight, outputs, inputs, stored, scratch = unpack(context, 0, 8)
-    panels, spare = (outputs + PANEL - 1) // PANEL, scratch + begin * 9 * _CHUNK * PANEL
-    for column in range(panels * begin // threads * PANEL, panels * end // threads * PANEL, PANEL):
-        vectors = min(PANEL, outputs - column) // LANES
-        for channel in range(0, inputs, _CHUNK):
-            source, target = (
-                weight + (column * inputs + channel) * 9,
-                stored + column * points * inputs + channel * PANEL,
-            )
-            count = min(_CHUNK, inputs - channel)
-            _transform_kernels(index, source, 9 * inputs, vectors, count, spare, target, inputs * PANEL)
 
 
 @helper
@@ -207,7 +163,7 @@ def _transform_tile(
     for first in range(0, channels, _PATCH_CHUNK):
         _read_patch(image, n, top, left, first, spare, spare + _PATCH)
         for c in range(first, min(first + _PATCH_CHUNK, channels), LANES):
-            transform_input(index, spare + c - first, _PATCH_CHUNK, target + c // _CHUNK * jump + c % _CHUNK, step)
+            transform_input(index, spare + c - first, _PATCH_CHUNK, target + c // CHUNK * jump + c % CHUNK, step)
 
 
 @helper
@@ -227,33 +183,34 @@ def _is_even(
     mean = lane_sum(total) / (rows * columns)
     if not mean < math.inf:
         return False
-    if mean > _LOUD * 9 * channels:
+    if mean > LOUD * 9 * channels:
         for i in range(max(0, -top), min(patch, height - top)):
             for j in range(max(0, -left), min(patch, width - left)):
-                if lane_sum(load(energies + (i * patch + j) * LANES)) < _FAINT * mean:
+                if lane_sum(load(energies + (i * patch + j) * LANES)) < FAINT * mean:
                     return False
-    needed, dark = mean / _SPREAD, _DARK * 9 * channels
+    needed = mean / SPREAD
     if needed <= lane_sum(least):  # No window has less than this, which nearly always settles it.
         return True
     for i in range(rows):
         for j in range(columns):
-            own = lane_sum(load(windows + (i * tile + j) * LANES))
-            if needed > (max(own, min(dark, own * _MAX_RAISE)) if own else dark):
+            if needed > counted_energy(lane_sum(load(windows + (i * tile + j) * LANES)), 9 * channels):
                 return False
     return True
 
 
 @helper
-def _restore_kernels(index: int, source: int, step: int, vectors: int, count: int, target: int, tap: int) -> None:
-    """Undo `_transform_kernels`. The layer's own weight may be gone: it may have been merged, folded or widened."""
+def _restore_kernels(layer: tuple[int, ...], column: int, first: int, count: int, target: int, tap: int) -> None:
+    """Undo the transform of a vector of outputs. The layer's own weight may be gone: merged, folded or widened."""
+    index, channels, width = layer[0], layer[6], layer[7]
+    source = stored_at(layer, layer[3], 0, column) + first * width
     for channel in range(count):
-        for place in range(channel * PANEL, channel * PANEL + vectors * LANES, LANES):
-            restore_weights(index, source + place, step, target + place, tap)
-            largest = splat(0)
-            for k in range(target + place, target + place + 9 * tap, tap):
-                largest = maximum(largest, absolute(load(k)))
-            for k in range(target + place, target + place + 9 * tap, tap):
-                store(k, zero_below(load(k), largest * splat(_TAP_NOISE)))
+        place = target + channel * PANEL
+        restore_weights(index, source + channel * width, channels * width, place, tap)
+        largest = splat(0)
+        for k in range(place, place + 9 * tap, tap):
+            largest = maximum(largest, absolute(load(k)))
+        for k in range(place, place + 9 * tap, tap):
+            store(k, zero_below(load(k), largest * splat(TAP_NOISE)))
 
 
 @helper
@@ -272,49 +229,38 @@ def _add_taps(tile: int, patch: int, vectors: int, depth: int, pixels: int, kern
 
 @helper
 def _convolve_directly(
-    layer: tuple[int, ...], image: tuple[int, ...], n: int, top: int, left: int, column: int, vectors: int, out: int
+    layer: tuple[int, ...], block: tuple[int, ...], image: tuple[int, ...], place: tuple[int, ...], out: int
 ) -> None:
     """Compute one tile's outputs from `column`, each from its own window alone."""
-    index, points, tile, weight, stored, kernels, spare = layer
-    channels, patch, pixels, tap, within = image[3], image[4], spare + _SPARE, _CHUNK * PANEL, column % PANEL
-    for place in range(out, out + tile * tile * PANEL, LANES):
-        store(place, splat(0))
-    for c in range(0, channels, _CHUNK):
+    (tile, n, top, left, column, vectors), (kernels, spare), stored = place, block[6:], layer[4]
+    channels, patch, pixels, tap = image[3], image[4], spare + _SPARE, CHUNK * PANEL
+    for k in range(out, out + tile * tile * PANEL, LANES):
+        store(k, splat(0))
+    for c in range(0, channels, CHUNK):
         if c % _PATCH_CHUNK == 0:
             _read_patch(image, n, top, left, c, pixels, spare)
-        depth = min(_CHUNK, channels - c)
-        if stored:
-            source = weight + (column - within) * points * channels + c * PANEL + within
-            _restore_kernels(index, source, channels * PANEL, vectors, depth, kernels, tap)
-        else:
-            source = weight + (column * channels + c) * 9
-            _transform_kernels(0, source, 9 * channels, vectors, depth, spare, kernels, tap)
+        depth = min(CHUNK, channels - c)
+        for j in range(0, vectors * LANES, LANES):
+            if stored:
+                _restore_kernels(layer, column + j, c, depth, kernels + j, tap)
+            else:
+                transform_kernels(layer, 0, 0, column + j, c, depth, spare, kernels + j, PANEL, tap)
         _add_taps(tile, patch, vectors, depth, pixels + c % _PATCH_CHUNK, kernels, tap, out)
 
 
 @Kernel
 def _convolve(begin: int, end: int, context: int) -> None:
-    threads, index, points, tile, rows, columns, outputs, tiles, blocks, shares = unpack(context, 0, 10)
-    weight, stored, scratch, size = unpack(context, 10, 4)
-    image, epilogue = unpack(context, 14, 10), unpack(context, 24, 10)
-    channels, stride, above, before = image[3], image[5], image[6], image[7]
-    direct = unpack(context, 34, 1)[0] or scratch + threads * size
-    across, down, most = (columns + tile - 1) // tile, (rows + tile - 1) // tile, (tiles + blocks - 1) // blocks
-    # The odd line in each stride keeps rows and points from competing for the same cache sets.
-    # Inputs are laid out in the order they are read: whole rows for stored kernels, otherwise chunk by chunk.
-    spacing = channels + LINE if stored else _CHUNK
-    input_step, sum_step, kernel_step = most * spacing + LINE, most * PANEL + LINE, _CHUNK * PANEL + LINE
-    inputs = scratch + begin * size
-    jump = _CHUNK if stored else points * input_step
-    sums = inputs + points * input_step * (1 if stored else (channels + _CHUNK - 1) // _CHUNK)
-    kernels = sums + points * sum_step
-    spare = kernels + points * kernel_step
-    results, layer = spare + _SPARE + _PATCH, (index, points, tile, weight, stored, kernels, spare)
+    threads, tile, rows, columns, tiles, blocks, shares, direct, scratch, size = unpack(context, 0, 10)
+    layer, image, epilogue = unpack(context, 10, 10), unpack(context, 20, 10), unpack(context, 30, 10)
+    index, outputs, panel, stride, above, before = layer[0], layer[5], layer[7], image[5], image[6], image[7]
+    across, down = (columns + tile - 1) // tile, (rows + tile - 1) // tile
+    block = lay_out(layer, (tiles + blocks - 1) // blocks, scratch + begin * size)
+    inputs, spacing, input_step, jump, sums, sum_step, _, spare = block
+    direct, results = direct or scratch + threads * size, spare + _SPARE + _PATCH
 
     for item in range(blocks * shares * begin // threads, blocks * shares * end // threads):
-        block, share = item // shares, item % shares
-        first = tiles * block // blocks
-        count = tiles * (block + 1) // blocks - first
+        first, share = tiles * (item // shares) // blocks, item % shares
+        count = tiles * (item // shares + 1) // blocks - first
         for t in range(first, first + count):
             n, i, j = t // (across * down), t // across % down, t % across
             top, left, target = i * stride - above, j * stride - before, inputs + (t - first) * spacing
@@ -325,33 +271,13 @@ def _convolve(begin: int, end: int, context: int) -> None:
         stop = min(outputs, outputs // LANES * (share + 1) // shares * LANES)
         column = outputs // LANES * share // shares * LANES
         while count and column < stop:
-            within = column % PANEL
-            vectors = min(PANEL - within, stop - column) // LANES
-            if stored:
-                for p in range(points):
-                    a, b = (
-                        inputs + p * input_step,
-                        weight + ((column - within) * points + p * PANEL) * channels + within,
-                    )
-                    ahead = b - within + channels * PANEL
-                    multiply(count, vectors, channels, a, spacing, 1, b, PANEL, sums + p * sum_step, 0, ahead)
-            else:
-                for c in range(0, channels, _CHUNK):
-                    depth, source = min(_CHUNK, channels - c), weight + (column * channels + c) * 9
-                    _transform_kernels(index, source, 9 * channels, vectors, depth, spare, kernels, kernel_step)
-                    for p in range(points):
-                        # Fetch the next chunk's kernels, a few output channels for each point.
-                        for o in range(vectors * LANES * p // points, vectors * LANES * (p + 1) // points):
-                            for k in range(9 * _CHUNK, 18 * _CHUNK, LINE):
-                                prefetch(source + 9 * channels * o + k)
-                        a, b = inputs + p * input_step + c // _CHUNK * jump, kernels + p * kernel_step
-                        multiply(count, vectors, depth, a, spacing, 1, b, PANEL, sums + p * sum_step, c, 0)
-
+            vectors = min(panel - column % panel, stop - column) // LANES
+            multiply_points(layer, block, 0, count, column, vectors)
             for t in range(first, first + count):
                 n, top, left = t // (across * down), t // across % down * tile, t % across * tile
                 if read(direct + t):
                     y, x = top // tile * stride - above, left // tile * stride - before
-                    _convolve_directly(layer, image, n, y, x, column, vectors, results)
+                    _convolve_directly(layer, block, image, (tile, n, y, x, column, vectors), results)
                 else:
                     for j in range(0, vectors * LANES, LANES):
                         transform_output(index, sums + (t - first) * PANEL + j, sum_step, results + j, PANEL)

@@ -174,6 +174,13 @@ def write(emit: Emitter, address: Any, value: Any) -> None:
     emit.builder.store(value, emit.pointer(address))
 
 
+@instruction(types.int64, types.int64)
+def next_ticket(emit: Emitter, address: Any) -> Any:
+    """Count from zero, giving each number to one thread."""
+    counter = emit.builder.bitcast(emit.pointer(address), INT.as_pointer())
+    return emit.builder.atomic_rmw("add", counter, INT(1), "monotonic")
+
+
 @instruction(types.void, types.int64)
 def prefetch(emit: Emitter, address: Any) -> None:
     emit.prefetch(emit.pointer(address))

@@ -10,6 +10,9 @@ from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, Layer, choose_forms
 from stepfold.backends.cpu.lowering.linear import lower_kept_products, lower_linears
 from stepfold.backends.cpu.lowering.norms import lower_group_norms, lower_layer_norms
 from stepfold.backends.cpu.lowering.sharing import share_batch_halves
+from stepfold.backends.cpu.lowering.video import lower_video_convolutions
+from stepfold.backends.cpu.lowering.video_layout import keep_channels_last
+from stepfold.backends.cpu.lowering.video_norms import activate_group_norms, lower_video_norms
 from stepfold.graph.cost import flops
 from stepfold.passes import Rewrites
 from stepfold.passes.projections import fuse_projections
@@ -28,14 +31,18 @@ def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
     if rewrites.budget >= _FUSED_SHARE * Part("step", graph).weight_bytes:
         rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)
     rewrites.apply("epilogue", split_gated, graph)
+    rewrites.apply("norms", lower_video_norms, graph)
     rewrites.apply("norms", lower_group_norms, graph)
     rewrites.apply("norms", lower_layer_norms, graph)
     rewrites.apply("convolution", pointwise_as_linear, graph)
     rewrites.apply("convolution", lower_convolutions, graph, layers, rewrites.skip)
+    rewrites.apply("convolution", lower_video_convolutions, graph, layers, rewrites.skip)
+    rewrites.apply("epilogue", activate_group_norms, graph)
     rewrites.apply("linear", lower_linears, graph, layers, "strassen" not in rewrites.skip)
     rewrites.apply("linear", lower_kept_products, graph)
     rewrites.counts.update(choose_forms(graph, layers, rewrites))
     rewrites.apply("attention", lower_attention, graph, "prune_keys" not in rewrites.skip)
     rewrites.apply("epilogue", fuse_epilogues, graph)
+    rewrites.apply("convolution", keep_channels_last, graph)
     rewrites.apply("share_batch", share_batch_halves, graph)
     narrow_remaining_products(graph)

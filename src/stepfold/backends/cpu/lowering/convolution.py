@@ -5,14 +5,16 @@ and shift. Grouped, dilated and other convolutions are left alone.
 """
 
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels import group_norm
-from stepfold.backends.cpu.kernels.convolution import convolve, schedule, store_kernels
-from stepfold.backends.cpu.kernels.simd import LANES, PANEL
+from stepfold.backends.cpu.kernels.convolution import convolve, schedule
+from stepfold.backends.cpu.kernels.simd import LANES
+from stepfold.backends.cpu.kernels.tiles import store_kernels, stored_shape
 from stepfold.backends.cpu.kernels.winograd import SCHEMES, Scheme
 from stepfold.backends.cpu.lowering.layers import (
     BYTE,
@@ -29,30 +31,31 @@ from stepfold.backends.cpu.lowering.layers import (
 )
 from stepfold.graph import arguments, aten, calls, emit, spec, substitute
 from stepfold.graph.cost import flops
-from stepfold.passes.dependence import weights_only
+from stepfold.passes.dependence import fleeting, weights_only
 from stepfold.passes.frames import doubles, per_axis, without_zero_padding
 
 # Kernels up to this size stay in the last-level cache from one block of tiles to the next.
-_CACHED_BYTES = 8 * 2**20
+CACHED_BYTES = 8 * 2**20
 
 
 def pointwise_as_linear(graph: Graph) -> int:
     count = 0
-    for node, given in _candidates(graph, 1):
-        if given["stride"] == (1, 1) and given["padding"] == (0, 0):
-            weight, x = given["weight"], permuted(node, given["input"], (0, 2, 3, 1))
+    for node, given in chain(candidates(graph, (1, 1)), candidates(graph, (1, 1, 1))):
+        if set(given["stride"]) == {1} and not any(given["padding"]):
+            rank = len(spec(node).shape)
+            weight, x = given["weight"], permuted(node, given["input"], (0, *range(2, rank), 1))
             like = spec(weight).reshaped(*spec(weight).shape[:2])
             matrix = emit(node, aten.reshape.default, weight, like.shape, like=like)
-            like = spec(x).reshaped(*spec(x).shape[:3], like.shape[0])
+            like = spec(x).reshaped(*spec(x).shape[:-1], like.shape[0])
             result = emit(node, aten.linear.default, x, matrix, given["bias"], like=like)
-            substitute(node, permuted(node, result, (0, 3, 1, 2)))
+            substitute(node, permuted(node, result, (0, rank - 1, *range(1, rank - 1))))
             count += 1
     return count
 
 
 def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str]) -> int:
     count = 0
-    for node, given in _candidates(graph, 3):
+    for node, given in candidates(graph, (3, 3)):
         stride, other_stride = given["stride"]
         if stride != other_stride:
             continue
@@ -73,7 +76,7 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
         kernel = emit(node, convolve, x, weight, dense(node, bias), shape, like=like, **settings)
         fast = stride == 1 and "winograd" not in skip
         schemes = [scheme for scheme in SCHEMES if scheme.upsamples == upsamples and (fast or scheme.tile == 1)]
-        layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate))))
+        layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate, given["storable"]))))
         substitute(node, trimmed(node, kernel, 1))
         count += 1
     return count
@@ -91,32 +94,40 @@ def estimate(scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bo
     if not stored:
         return 1.1 * products + reading + writing + blocks * kernels * (190 + 2 * points)
     nbytes = 4 * points * channels * outputs
-    fetching = BYTE * nbytes * (1 if nbytes <= _CACHED_BYTES else blocks)
+    fetching = BYTE * nbytes * (1 if nbytes <= CACHED_BYTES else blocks)
     return max(products, fetching) + 0.2 * min(products, fetching) + reading + writing
 
 
-def _forms(schemes: list[Scheme], shape: tuple[int, ...], channels: int, activate: bool) -> Iterator[Form]:
+def _forms(
+    schemes: list[Scheme], shape: tuple[int, ...], channels: int, activate: bool, storable: bool
+) -> Iterator[Form]:
     for scheme in schemes:
         index, labels = SCHEMES.index(scheme), ("winograd",) * (scheme.tile > 1) + ("upsample",) * scheme.upsamples
-        for stored in (False, True):
+        for stored in (False, True)[: 1 + storable]:
             cost = estimate(scheme, shape, channels, activate, stored)
-            layout = (-(-shape[1] // PANEL), scheme.points, channels, PANEL)
+            layout = stored_shape(shape[1], channels, index)
             yield Form(
                 cost, {"index": index, "stored": stored}, labels, (store_kernels, index) if stored else (), layout
             )
 
 
-def _candidates(graph: Graph, size: int) -> Iterator[tuple[Node, dict[str, Any]]]:
-    fixed = weights_only(graph)
-    for node in nodes_calling(graph, aten.conv2d.default):
+def candidates(graph: Graph, *sizes: tuple[int, ...]) -> Iterator[tuple[Node, dict[str, Any]]]:
+    """Yield the plain convolutions whose kernels have one of these sizes, with their arguments.
+
+    `storable` says whether the weight may be kept in another form.
+    """
+    axes = len(sizes[0])
+    nodes = nodes_calling(graph, aten.conv2d.default if axes == 2 else aten.conv3d.default)
+    fixed, passing = (weights_only(graph), fleeting(graph)) if nodes else ((), ())
+    for node in sorted(nodes):
         given = arguments(node)
-        given |= {name: per_axis(given[name], 2) for name in ("stride", "padding", "dilation")}
+        given |= {name: per_axis(given[name], axes) for name in ("stride", "padding", "dilation")}
         if (
             is_static(node, given["input"], given["weight"], given["bias"])
-            and given["weight"] in fixed
-            and len(spec(node).shape) == 4
-            and spec(given["weight"]).shape[2:] == (size, size)
-            and (given["groups"], *given["dilation"]) == (1, 1, 1)
+            and (given["weight"] in fixed or given["weight"] in passing)
+            and len(spec(node).shape) == 2 + axes
+            and spec(given["weight"]).shape[2:] in sizes
+            and {given["groups"], *given["dilation"]} == {1}
             and flops(node) >= MIN_FLOPS
         ):
-            yield node, given
+            yield node, given | {"storable": given["weight"] in fixed}

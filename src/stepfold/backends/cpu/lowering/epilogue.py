@@ -13,11 +13,13 @@ from stepfold.backends.cpu.kernels.convolution import convolve
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
 from stepfold.backends.cpu.kernels.linear import linear
 from stepfold.backends.cpu.kernels.narrow import narrow_linear
+from stepfold.backends.cpu.kernels.video import convolve_frames
 from stepfold.backends.cpu.lowering.halves import as_stored
 from stepfold.backends.cpu.lowering.layers import is_plain, nodes_calling, permuted
 from stepfold.graph import arguments, aten, calls, emit, prune, spec, substitute
 from stepfold.graph.packed import unpack
 
+_CONVOLUTIONS = (convolve, convolve_frames)
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
@@ -59,8 +61,8 @@ def split_gated(graph: Graph) -> int:
 
 def fuse_epilogues(graph: Graph) -> int:
     count = 0
-    for node in [node for node in graph.nodes if calls(node, linear, narrow_linear, layer_norm, convolve)]:
-        steps = ("addend",) if node.target is convolve else ("activation", "factor", "addend")
+    for node in [node for node in graph.nodes if calls(node, linear, narrow_linear, layer_norm, *_CONVOLUTIONS)]:
+        steps = ("addend",) if node.target in _CONVOLUTIONS else ("activation", "factor", "addend")
         _rectify_before_permuting(node)
         for name in steps:
             reader = _only_reader(node)
@@ -112,8 +114,8 @@ def _operand(kernel: Node, reader: Any, name: str) -> Node | None:
     if len(others) != 1 or not is_plain(others[0]) or spec(reader) != spec(kernel):
         return None
     shapes = [spec(item).shape for item in (others[0], kernel)]
-    if kernel.target is convolve:
-        shapes = [(shape[0], *shape[2:], shape[1]) if len(shape) == 4 else () for shape in shapes]
+    if kernel.target in _CONVOLUTIONS:
+        shapes = [(shape[0], *shape[2:], shape[1]) if len(shape) == len(shapes[1]) else () for shape in shapes]
     return others[0] if broadcasts_by_rows(*shapes) else None
 
 
