@@ -1,8 +1,13 @@
 """What stepfold did to each stage, as plain records."""
 
 import math
+import re
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+# A printed report joins the rows of a model's layers until it has no more than this many.
+_MAX_ROWS = 16
 
 
 @dataclass
@@ -87,7 +92,8 @@ class Report:
         if not self.stages:
             return "No accelerated stage has been called."
         rows = [("stage", "backend", "engine", "eager", "builds", "error", "eager ms", "engine ms", "saved")]
-        for stage in self.stages:
+        stages = _condensed(self.stages)
+        for stage in stages:
             counts = map(str, (stage.engine_calls, stage.eager_calls, stage.builds))
             measured = ((stage.error, ".1e"), (stage.eager_ms, ".1f"), (stage.engine_ms, ".1f"))
             figures = ("-" if value is None else format(value, form) for value, form in measured)
@@ -100,9 +106,35 @@ class Report:
             "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row))
             for row in rows
         ]
-        lines += [f"{stage.name} runs the original code: {stage.reason}" for stage in self.stages if stage.reason]
-        lines += [f"{stage.name} {retreat}" for stage in self.stages for retreat in stage.retreats]
+        lines += [f"{stage.name} runs the original code: {stage.reason}" for stage in stages if stage.reason]
+        lines += [f"{stage.name} {retreat}" for stage in stages for retreat in stage.retreats]
         if self.psnr is not None and not (self.lossy and self.lossy.methods):
             quality = "identical" if self.psnr == math.inf else f"{self.psnr:.1f} dB, error {self.error:.1e}"
             lines.append(f"Whole request against eager: {quality}")
         return "\n".join([*lines, *(str(item) for item in (self.lossy, self.note) if item)])
+
+
+def _condensed(stages: list[StageReport]) -> list[StageReport]:
+    """Join the stages that differ only in a number, such as a model's blocks; if need be, all that share a parent."""
+    rows = stages
+    for depth in (None, 3, 2, 1):
+        if len(rows) <= _MAX_ROWS:
+            break
+        groups = defaultdict[tuple[str, bool], list[StageReport]](list)
+        for stage in stages:
+            path = re.sub(r"(?<![^.])\d+(?![^.])", "*", stage.name).split(".")
+            groups[".".join(path[:depth]) + ".*" * (path[:depth] != path), stage.backend == "eager"].append(stage)
+        rows = [_joined(name, group) if group[1:] else group[0] for (name, _), group in groups.items()]
+    return rows
+
+
+def _joined(name: str, stages: list[StageReport]) -> StageReport:
+    row = StageReport(f"{name} ({len(stages)})", "/".join(dict.fromkeys(stage.backend for stage in stages)))
+    for total in ("engine_calls", "eager_calls", "builds", "eager_ms", "engine_ms"):
+        if values := [value for stage in stages if (value := getattr(stage, total)) is not None]:
+            setattr(row, total, sum(values))
+    row.error = max((stage.error for stage in stages if stage.error is not None), default=None)
+    row.work_saved = sum(stage.work_saved for stage in stages) / len(stages)
+    row.reason = next((stage.reason for stage in stages if stage.reason), None)
+    row.retreats = [retreat for stage in stages for retreat in stage.retreats][:1]
+    return row

@@ -211,10 +211,10 @@ class Checker:
 
     def _plan(self, recording: Recording, scalars: Sequence[float], roles: Roles, pattern: Pattern) -> Plan:
         current = roles.current or {}
-        for route in self.routes.values():
-            fits = route.outline == recording.outline if pattern.sizes else route.recording.key == recording.key
-            if fits and route.pattern == pattern and route.plan.options is self.options:
-                return route.plan if route.plan.roles == current else route.plan.with_roles(current)
+        for known, its_pattern, plan in self.routes.plans():
+            fits = known.outline == recording.outline if pattern.sizes else known.key == recording.key
+            if fits and its_pattern == pattern and plan.options is self.options:
+                return plan if plan.roles == current else plan.with_roles(current)
         graph = to_graph(recording, pattern, scalars)
         return Plan.of(graph, current, not pattern.restless, self.options, self.routes.nbytes)
 

@@ -19,6 +19,7 @@ from stepfold.capture.walk import Wrapper
 from stepfold.errors import UsageError
 from stepfold.runtime.stage import Entrance, Stage
 from stepfold.weights.dense import release
+from stepfold.weights.inventory import Inventory
 
 # Autoencoders are called through these, never through `forward`.
 _CODEC_METHODS = ("encode", "decode")
@@ -38,7 +39,9 @@ class Attributes(dict[str, Any]):
     stages: dict[str, Stage]
 
     def copy(self) -> dict[str, Any]:
-        state = {name: value for name, value in dict.items(self) if not isinstance(value, (_DeepCopier, Entrance))}
+        state = {
+            name: value for name, value in dict.items(self) if not isinstance(value, (_DeepCopier, _Mover, Entrance))
+        }
         for name, stage in super().items():
             if isinstance(stage, Stage) and stage.module.__dict__ is self and not stage.permanent:
                 state[name] = stage.original if name == WRAPPED_FORWARD else stage.replaced
@@ -76,6 +79,26 @@ class _DeepCopier(Wrapper):
             else:
                 mount(twin, type(stage), stage.method, stage.tally.name, stage.options)
         return twin
+
+
+class _Mover(Wrapper):
+    """A model's `_apply`, which is behind `to`. A quantised weight that moves leaves old tensors behind."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def wrapped(self) -> None:
+        return None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
+        module = self._module
+        routers = [stage.router for stage in stages_of(module).values() if stage.router]
+        before = Inventory(module).inside if routers else set()
+        result = type(module)._apply(module, *args, **kwargs)
+        if gone := before and before - Inventory(module).inside:
+            for router in routers:
+                router.let_go(gone)
+        return result
 
 
 def roots(target: Any) -> dict[str, nn.Module]:
@@ -135,7 +158,8 @@ def install(target: Any, options: Options, loops: Loops) -> None:
             mount(module, kind, method, name, options)
         if (stage := stages_of(module).get(method)) and module is not target:
             stage.on_call, stage.schedule = follower, follower.timesteps
-    for module in roots(target).values():
+    for module in filter(stages_of, roots(target).values()):
+        vars(module).setdefault("_apply", _Mover(module))
         if stage := stages_of(module).get("forward"):
             stage.step_outside()
 

@@ -47,5 +47,10 @@ class Refusals:
         entry.lasts, entry.wait = None, entry.wait - 1
         return entry.refusal if entry.wait >= 0 else None
 
+    def forget_causes(self) -> None:
+        """Their tests keep the model's tensors alive."""
+        for entry in self._entries.values():
+            entry.lasts = None
+
     def discard(self, key: Hashable) -> None:
         self._entries.discard(key)

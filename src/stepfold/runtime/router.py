@@ -160,6 +160,13 @@ class Router:
                 self._refusals.add(attempt.kind, verdict, 8 if verdict.fault else 16, cause)
             return verdict
 
+    def let_go(self, gone: set[int]) -> None:
+        """Drop all that refers to the tensors with these ids, which the model no longer has."""
+        with self.lock:
+            self.routes.vacate(item for item in self.routes.values() if gone & set(map(id, item.weights.tensors)))
+            self._answers, self.tickets = Answers(), Tickets()
+            self._refusals.forget_causes()
+
     def note_refused(self, call: Call, refusal: Refusal) -> None:
         """Take a call that the original code has answered, unrecorded."""
         if (way := self.ways.add(call)) and refusal.is_loop:

@@ -9,7 +9,10 @@ from torch import Tensor
 from stepfold import backends
 from stepfold.base import machine
 from stepfold.base.lru import LRU
+from stepfold.capture.pattern import Pattern
+from stepfold.capture.recording import Recording
 from stepfold.engines.load import Held, Loaded, Loader, Order
+from stepfold.engines.plan import Plan
 from stepfold.reports import StageReport
 from stepfold.runtime.run import Choice, Kept, Route, RouteKey
 from stepfold.weights.dense import Weights
@@ -24,6 +27,7 @@ class Routes(LRU[RouteKey, Route]):
         super().__init__(MAX_ROUTES, _MAX_OPERATIONS)
         self.loader, self.kept, self._tally = Loader(tally), Kept(), tally
         self.retired: list[Loaded] = []
+        self._vacated: list[tuple[Recording, Pattern, Plan]] = []
         self._loaded: WeakValueDictionary[Hashable, Loaded] = WeakValueDictionary()
 
     @property
@@ -45,6 +49,15 @@ class Routes(LRU[RouteKey, Route]):
         routes = list(routes)
         self.retired += [item for route in routes for item in route.engines]
         self.drop(routes)
+
+    def vacate(self, routes: Iterable[Route]) -> None:
+        """Drop routes whose weights have moved. They will probably be back, so the plans are kept."""
+        if routes := list(routes):
+            self._vacated = [(route.recording, route.pattern, route.plan) for route in routes]
+            self.drop(routes)
+
+    def plans(self) -> list[tuple[Recording, Pattern, Plan]]:
+        return [*((route.recording, route.pattern, route.plan) for route in self.values()), *self._vacated]
 
     def watch(self, tensors: Sequence[Tensor]) -> Weights:
         """Routes on the same weights share the watch on them, and so can share engines."""

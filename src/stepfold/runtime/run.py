@@ -216,10 +216,8 @@ class Run:
             return None
         clock, coming = self.route.kept.schedule.foresee({name: self._values[name] for name in plan.clocks})
         keys = {(loaded.token, *map({**self._keys, clock: digest(x)}.get, part.reads)): x for x in coming}
-        # Guidance may need room for a second prompt's.
-        room = plan.kept_bytes // (
-            3 * max(1, sum(spec(node).at(self.route.sizes).nbytes for node in results(part.graph)))
-        )
+        nbytes = sum(spec(node).at(self.route.sizes).nbytes for node in results(part.graph))
+        room = plan.kept_bytes // max(1, 3 * nbytes)  # Guidance may need as much again for a second prompt.
         wanted = [key for key in keys if self.kept[part.name].get(key) is None][:room]
         if not wanted:
             return None

@@ -54,18 +54,9 @@ class Stage(Wrapper):
 
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
-        *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "tally", "router", "shortcut"),
-        *(
-            "_warned",
-            "_parameters",
-            "_work",
-            "_skipped_work",
-            "_class",
-            "_scopes",
-            "_hidden",
-            "__weakref__",
-            "schedule",
-        ),
+        *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "schedule", "tally", "router"),
+        *("shortcut", "_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "_hidden"),
+        "__weakref__",
     )
     # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
     permanent = False

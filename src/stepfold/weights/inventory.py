@@ -20,14 +20,15 @@ class Inventory:
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Tell a tensor that is a weight however often it changes."""
-        return isinstance(tensor, nn.Parameter) or id(tensor) in self._inside
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self.inside
 
     def is_state(self, tensor: Tensor) -> bool:
         """Tell a tensor that can be expected to change before it has: what a cache keeps is not the module's."""
         return self.cached and not self.is_weight(tensor) and id(tensor) not in self._own
 
     @cached_property
-    def _inside(self) -> set[int]:
+    def inside(self) -> set[int]:
+        """The ids of the packed weights and of the tensors in them."""
         return {id(part) for weight in self.packed for part in parts(weight)}
 
     @cached_property

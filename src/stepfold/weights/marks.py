@@ -7,12 +7,15 @@ and serves as well. Each kind is tried on scratch tensors first. A storage that 
 
 import ctypes
 import logging
+import mmap
 import sys
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -51,7 +54,7 @@ class Marks:
 
 class CopyOnWrite(Marks):
     def put(self, storage: UntypedStorage) -> bool:
-        if _fields() and _parent(storage) is not None and _is_mapped(storage):
+        if _fields() and ((_parent(storage) is not None and _is_mapped(storage)) or _is_private_array(storage)):
             _adopt(storage)
         try:
             lazy_clone(as_bytes(storage))
@@ -70,7 +73,7 @@ class Materializer(Marks):
             return False
         allocated = _word(storage, fields[0]).value == _word(storage, _DATA).value
         pinned = storage.device.type == "cpu" and storage.resizable() and not storage.is_shared()
-        if not (allocated or pinned or _is_mapped(storage)):
+        if not (allocated or pinned or _is_mapped(storage) or _is_private_array(storage)):
             return False
         # In this order, an interrupt cannot leave a mark that torch would not look at.
         ctypes.c_bool.from_address(storage_id(storage) + _CHECK).value = True
@@ -172,8 +175,36 @@ def _is_mapped(storage: UntypedStorage) -> bool:
     return bool(vars(whole)["stepfold_private"])
 
 
+def _is_private_array(storage: UntypedStorage) -> bool:
+    """Tell a NumPy array's memory that only torch can write to. GGUF files are read into such arrays, or mapped."""
+    signature, (deleter, context) = _array_signature(), _owner(storage)
+    if not signature or deleter != signature[0] or tuple(context[3:]) != signature[1:]:
+        return False
+    array = ctypes.cast(context[1], ctypes.py_object).value
+    if array.base is None:  # The references are the storage's, this function's and the argument's.
+        return bool(array.flags.owndata) and sys.getrefcount(array) == 3 and not weakref.getweakrefcount(array)
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap) and memoryview(array).readonly
+
+
+@cache
+def _array_signature() -> tuple[int, ...] | None:
+    """`from_numpy` keeps its array in a C++ closure. Return the addresses of the code that tell such a closure."""
+    storage = torch.from_numpy(array := np.zeros(8)).untyped_storage()
+    deleter, context = _owner(storage)
+    return (deleter, *context[3:]) if deleter and context[1] == id(array) else None
+
+
+def _owner(storage: UntypedStorage) -> tuple[int, Any]:
+    """Return a storage's deleter and the words of its context, which may be read only if the deleter is known."""
+    if not (fields := _fields()) or not (context := _word(storage, fields[0]).value):
+        return 0, None
+    return _word(storage, fields[1]).value, (ctypes.c_uint64 * 5).from_address(context)
+
+
 def _adopt(storage: UntypedStorage) -> None:
-    """Make a slice look like torch's own memory, as copy-on-write demands. It goes on keeping its parent alive."""
+    """Make a storage look like torch's own memory, as copy-on-write demands. It goes on keeping its owner alive."""
     fields = _fields()
     assert fields
     context, deleter = _word(storage, fields[0]), _word(storage, fields[1])
