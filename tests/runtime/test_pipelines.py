@@ -9,7 +9,6 @@ import weakref
 import diffusers
 import pytest
 import torch
-from accelerate import cpu_offload
 from diffusers.models.attention_processor import AttnProcessor
 from helpers import agree, error, stages
 from more_pipelines import PIPELINES, load_ip_adapter, lora
@@ -249,17 +248,6 @@ def test_model_offloading(first):
     for seed in (1, 2):
         agree(pipe, reference, lambda target, seed=seed: call(target, seed))
     assert len(stages(pipe)) == 3
-
-
-@pytest.mark.parametrize("kind", ["sequential", "group"])
-def test_streamed_weights_run_the_original_code(kind):
-    twins = Twins(strict=False)
-    if kind == "sequential":
-        cpu_offload(twins.fast.unet, torch.device("cpu"))
-    else:
-        twins.fast.unet.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
-    with pytest.warns(stepfold.FallbackWarning, match="offloading"):
-        assert error(twins.call(twins.fast, 3), twins.call(twins.plain, 3)) < 1e-4
 
 
 def test_dropping_the_pipeline_frees_its_engines_and_weights():

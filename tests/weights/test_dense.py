@@ -171,6 +171,21 @@ def test_memory_that_an_array_owns_follows_it(kind, tmp_path):
     assert not weights.unchanged()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other C++ libraries lay a closure out in other ways")
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("mapped", [False, True])
+def test_an_array_that_only_torch_can_write_to_is_not_hashed(mapped, tmp_path, hashed):
+    np.save(tmp_path / "array.npy", np.zeros(4, np.float32))
+    tensor = torch.from_numpy(np.load(tmp_path / "array.npy", "r")[1:] if mapped else np.zeros(4))
+    weights = Weights([tensor])
+    assert is_quick(weights, hashed)
+    if not mapped:
+        array = tensor.numpy()
+        assert weights.unchanged()
+        array[0] = 1
+        assert not weights.unchanged()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not list a process's mappings")
 def test_a_checkpoint_mapped_for_sharing_follows_its_file(tmp_path):
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
@@ -308,7 +323,8 @@ def test_moving_away_and_back_is_no_change(hashed):
 
 
 def test_one_array_does_not_get_the_other_weights_hashed(hashed):
-    weights = Weights([torch.ones(64), torch.from_numpy(np.ones(1))])
+    array = np.ones(1)
+    weights = Weights([torch.ones(64), torch.from_numpy(array)])
     hashed.clear()
     assert weights.unchanged()
     assert hashed == [8]

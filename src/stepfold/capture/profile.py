@@ -142,6 +142,9 @@ def native(kind: type) -> type:
 def is_pure(function: Any) -> bool:
     """Tell whether a function written in C reads and changes nothing but its arguments."""
     owner, module = function.__self__, function.__module__ or ""
+    # These make a subclass of Tensor, or call a custom autograd function's Python.
+    if function.__qualname__.startswith("TensorBase._make_") or isinstance(owner, type(torch.autograd.Function)):
+        return True
     if module.startswith("torch"):
         operation = function.__qualname__.startswith("_VariableFunctions") or module in _TORCH_OPERATIONS
         return operation or bool(_SCOPED.search(f"{module}.{function.__name__}"))

@@ -124,8 +124,11 @@ class Recorder(Tape, TorchFunctionMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.busy or self.fault:
-            return _unrecorded(op, args, kwargs)
+            return _unrecorded(op, args, kwargs, bool(types))
         if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
+            # Autograd would have taken a composite operation apart before a wrapper saw it.
+            if torch_private.is_composite(op) and not torch.is_inference_mode_enabled():
+                return torch_private.run_composite(self, op, args, kwargs)
             return NotImplemented  # A wrapper turns it into operations on the tensors inside, and those are recorded.
         if op is _RESOLVE:
             self._guarded(self._read, Tensor.tolist, args, {})
@@ -238,8 +241,8 @@ class Recorder(Tape, TorchFunctionMode):
         return self._operate(aten.clone.default, (noise,), {})  # The code may edit what it gets.
 
 
-def _unrecorded(op: Any, args: Any, kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
+def _unrecorded(op: Any, args: Any, kwargs: Any, has_wrappers: bool = False) -> Any:
+    if not (torch.is_grad_enabled() or (has_wrappers and not torch.is_inference_mode_enabled())):
         return op(*args, **kwargs)
     with torch_private.with_autograd():
         return op(*args, **kwargs)

@@ -196,11 +196,8 @@ class Run:
         for i, part in enumerate(self.route.plan.parts[:-1]):
             key = None if guessed and i in guessed else self._key(i, part.reads)
             values = guessed[i] if guessed and key is None else self.kept[part.name].get(key)
-            if part.name == "timestep" and (clocks := self.route.plan.clocks):
-                schedule = self.route.kept.schedule
-                schedule.unused = 0 if values is not None else schedule.unused + 1
-                for name in clocks:
-                    schedule.note(name, self._keys[name], self._values[name])
+            for name in self.route.plan.clocks if part.name == "timestep" else ():
+                self.route.kept.schedule.note(name, self._keys[name], self._values[name], values is not None)
             if values is None:
                 self._keep(part.name, key, values := self._run_ahead(i) or self._run(i))
             else:

@@ -31,22 +31,23 @@ class Schedule:
         self._form = 0
         self._latest: dict[str, Hashable] = {}
         self._next = LRU[Hashable, tuple[Hashable, Tensor]](4096)
-        self.unused = 0  # times in a row that the part has had to run
+        self._unused = 0  # guesses, made or withheld, since a call last found its results kept
 
-    def note(self, name: str, key: Hashable, value: Tensor) -> None:
-        """Take note of an input that may be the timestep. `key` is its digest."""
+    def note(self, name: str, key: Hashable, value: Tensor, found: bool) -> None:
+        """Take note of an input that may be the timestep. `key` is its digest. Its results were `found`, or not."""
+        self._unused *= not found
         if (before := self._latest.get(name, key)) != key and (self._next.get((name, before)) or [None])[0] != key:
             self._next.put((name, before), (key, value.clone()))
         self._latest[name] = key
 
     def foresee(self, inputs: Mapping[str, Tensor]) -> tuple[str, list[Tensor]]:
         """Return which of the inputs that have just been noted is the timestep, and its coming values."""
-        if self.unused > _PATIENCE and self.unused % _RETRY_EVERY:
-            return "", []
         hinted = [(name, self._from_hint(value)) for name, value in inputs.items()]
         guesses = [(name, values) for name, values in hinted if values is not None]
         guesses = guesses or [(name, self._from_history(name, value)) for name, value in inputs.items()]
-        return max(guesses, key=lambda guess: len(guess[1]), default=("", []))
+        name, values = max(guesses, key=lambda guess: len(guess[1]))
+        self._unused += bool(values)
+        return name, values if self._unused <= _PATIENCE or self._unused % _RETRY_EVERY == 0 else []
 
     def _from_hint(self, value: Tensor) -> list[Tensor] | None:
         steps, numbers = self.hint and self.hint(), set(value.flatten().tolist())
