@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
     add("--latent", action="store_true", help="stop text-to-image requests before the VAE")
     add(
-        "--full", action="store_true", help="give hunyuan, anima, flux and wan all of their layers, and their real size"
+        "--full", action="store_true", help="give a transformer all of its layers, and its real size"
     )
     add_shared_options(parser)
     parser.set_defaults(cold=False)

@@ -1,6 +1,7 @@
 """Turns a race's measurements into JSON data, and that into Markdown."""
 
 from dataclasses import asdict
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
@@ -11,10 +12,13 @@ from benchmarks.race import Entry
 from benchmarks.workloads import Workload
 
 WRONG = 0.01  # An fp32 peer this far from eager computes something else, and sets no baseline.
+BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8}
 
 COLUMNS = {
+    "precision": ("Precision", "{}"),
     "median_ms": ("Median ms", "{:,.1f}"),
     "speed": ("Speed", "{:.2f}x"),
+    "speed_at_any_precision": ("At any precision", "{:.2f}x"),
     "error": ("Relative L2", "{:.1e}"),
     "psnr_db": ("PSNR dB", "{:.1f}"),
     "set_up_s": ("Set-up s", "{:.1f}"),
@@ -28,14 +32,14 @@ def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops:
     rows = [_row(entry, entries[0], flops / (1e9 * peak_gflops)) for entry in entries]
     finished = [row for row in rows if "median_ms" in row]
     for row in finished:
-        if workload.settings.dtype == "float32" and not (
-            row["kind"] == "eager" or row["lossy"] or row["error"] < WRONG
-        ):
+        row["narrower"] = BITS[row.setdefault("precision", workload.settings.dtype)] < BITS[workload.settings.dtype]
+        exact = workload.settings.dtype == "float32" and not (row["kind"] == "eager" or row["lossy"] or row["narrower"])
+        if exact and not row["error"] < WRONG:
             row["failure"] = "its output differs from eager's"
-    baselines = [row for row in finished if row["kind"] in BASELINES and not row["failure"]]
-    fastest = min(baselines, key=lambda row: row["median_ms"], default=rows[0])
+    peers = sorted((row for row in finished if row["kind"] in BASELINES and not row["failure"]), key=itemgetter("median_ms"))
+    fastest, of_all = next((row for row in peers if not row["narrower"]), rows[0]), next(iter(peers), rows[0])
     for row in finished:
-        row["speed"] = fastest["median_ms"] / row["median_ms"]
+        row["speed"], row["speed_at_any_precision"] = (peer["median_ms"] / row["median_ms"] for peer in (fastest, of_all))
     return {
         "workload": workload.name,
         **asdict(workload.settings),
@@ -45,6 +49,7 @@ def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops:
         "random_weights": workload.random_weights,
         "gflop": flops / 1e9,
         "baseline": fastest["name"],
+        "baseline_at_any_precision": of_all["name"],
         "contenders": rows,
     }
 
@@ -107,7 +112,8 @@ def format_race(result: dict[str, Any]) -> str:
         f"### {result['workload']}{switches}\n",
         "{size} px, batch {batch}, {steps} steps, {dtype} on {device}, {gflop:,.1f} GFLOP in eager; ".format(**result)
         + f"{'random' if result['random_weights'] else 'trained'} weights.",
-        f"Median time and worst error of {result['rounds']} rounds; speed is relative to {result['baseline']}.\n",
+        "Median time and worst error of {rounds} rounds. Speed is relative to {baseline}, the fastest peer whose products "
+        "are as precise as {dtype}; at any precision, to {baseline_at_any_precision}.\n".format(**result),
         *(f"| {' | '.join(cells)} |" for cells in table),
     ]
     if in_heats:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from benchmarks.workloads import Workload
+import torch
 
-BASELINES = ("eager", "inductor", "onnxruntime", "openvino")
+from benchmarks.workloads import Workload
+from benchmarks.workloads.packed import PackedFlux
+
+BASELINES = ("eager", "inductor", "onnxruntime", "openvino", "ggml")
 CACHES = ("deepcache", "cachedit", "taylorseer")
 KINDS = (*BASELINES, "ncnn", "stepfold", *CACHES)
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
@@ -42,7 +45,10 @@ class Contender:
         return NO_TELEMETRY | ({"OMP_WAIT_POLICY": "PASSIVE"} if glue_only else {})
 
     def set_up(self, workload: Workload, model: Any) -> dict[str, Any]:
-        """Change `model` in place and warm it up. Return JSON data; its `note` goes in the table."""
+        """Change `model` in place and warm it up. Return JSON data; its `note` goes in the table.
+
+        So does its `precision`: the type that its products run in, where that may not be the race's.
+        """
         details: dict[str, Any] = import_module(f"{__name__}.{self.kind}").set_up(workload, model, **self.options)
         return details
 
@@ -50,7 +56,12 @@ class Contender:
 def default_names(workload: Workload) -> list[str]:
     if workload.settings.on_cuda:
         return ["inductor:mode=reduce-overhead", "inductor:mode=max-autotune", "stepfold"]
-    return [kind for kind in KINDS if kind not in CACHES and (kind != "ncnn" or workload.suits_ncnn)]
+    if isinstance(workload, PackedFlux):
+        return ["inductor", "stepfold", "stepfold:dense=true"]
+    plain = workload.settings.dtype == "float32"
+    # On a processor with bfloat16, OpenVINO runs an fp32 model in that unless it is told otherwise.
+    narrower = ["openvino:precision=default"] * (plain and torch.cpu._is_avx512_bf16_supported())
+    return ["inductor", "onnxruntime", "openvino", *narrower, *["ncnn"] * workload.suits_ncnn, "stepfold"]
 
 
 def _value(text: str) -> Any:

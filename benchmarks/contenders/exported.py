@@ -1,7 +1,11 @@
-"""Runs every stage of a model from exported files: one static graph for each signature that it is called with."""
+"""Runs every stage of a model from exported files: one static graph for each signature that it is called with.
+
+The files are fp32 whatever the race's type, since these runtimes choose their own precision.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +79,9 @@ class ExportedStage:
         if signature not in self.engines:
             self.engines[signature] = self._build(arguments)
         engine, result = self.engines[signature]
-        outputs = engine([tensor.contiguous().numpy() for tensor in arguments.tensors])
-        return result.fill(
-            [torch.from_numpy(array).reshape(like.shape) for array, like in zip(outputs, result.tensors, strict=True)]
-        )
+        outputs = engine([_widened(tensor).contiguous().numpy() for tensor in arguments.tensors])
+        pairs = zip(outputs, result.tensors, strict=True)
+        return result.fill([torch.from_numpy(array).reshape(like.shape).to(like.dtype) for array, like in pairs])
 
     def _build(self, arguments: Template) -> tuple[Engine, Template]:
         stage = FlatStage(self.module, self.original, arguments)
@@ -87,22 +90,31 @@ class ExportedStage:
             # Export would merge two arguments that are one tensor.
             inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in arguments.tensors]
             result = stage.call(inputs)
-            self.reused += not cache.write_once(folder, lambda draft: self.runtime.export(stage, inputs, draft))
+            self.reused += not cache.write_once(folder, partial(self._export, stage, inputs))
         machine.release_memory()
         return self.runtime.load(folder), result
+
+    def _export(self, stage: FlatStage, inputs: list[Tensor], folder: Path) -> None:
+        dtype = next(stage.parameters(), torch.empty(0)).dtype
+        self.runtime.export(stage.float(), list(map(_widened, inputs)), folder)
+        stage.to(dtype)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def run_on(runtime: Runtime, workload: Workload, model: Any) -> dict[str, Any]:
     """Put every stage of `model` on `runtime`, and warm it up."""
-    if workload.settings.device != "cpu" or workload.settings.dtype != "float32":
-        raise ValueError("this peer races only in float32 on the CPU")
+    if workload.settings.device != "cpu":
+        raise ValueError("this peer races only on the CPU")
     folder = cache.folder_for(workload) / runtime.format
     stages = []
     for name, module, method in workload.stages(model):
         stages.append(ExportedStage(module, method, runtime, folder / name))
         setattr(module, method, stages[-1])
     warm_up(workload, model)
-    return {"note": "export reused"} if any(stage.reused for stage in stages) else {}
+    return {"precision": "float32"} | ({"note": "export reused"} if any(stage.reused for stage in stages) else {})
 
 
 def export_onnx(stage: FlatStage, inputs: list[Tensor], folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""stepfold, from an empty store. `source=FOLDER` takes the package from another checkout's `src`."""
+"""stepfold, from an empty store. `source=FOLDER` takes the package from another checkout's `src`.
+
+`dense=true` first widens a GGUF transformer's weights, to show what keeping them packed costs.
+"""
 
 import atexit
 import shutil
@@ -9,12 +12,14 @@ from typing import Any
 from benchmarks.workloads import Workload
 
 
-def set_up(workload: Workload, model: Any, source: str = "", **options: Any) -> dict[str, Any]:
+def set_up(workload: Workload, model: Any, source: str = "", dense: bool = False, **options: Any) -> dict[str, Any]:
     sys.path[:0] = [source] if source else []
     import stepfold
 
     if not stepfold.__file__.startswith(source):
         raise RuntimeError(f"stepfold came from {stepfold.__file__}; give the absolute path of a checkout's src")
+    if dense:
+        model.transformer.dequantize()
     store = tempfile.mkdtemp(prefix="stepfold-benchmark-")
     atexit.register(shutil.rmtree, store, ignore_errors=True)
     goal = {name: options.pop(name) for name in ("min_psnr", "search_seconds", "methods") if name in options}

@@ -9,6 +9,8 @@ from benchmarks.workloads.flux import Flux
 from benchmarks.workloads.frame import Frame
 from benchmarks.workloads.hunyuan import Hunyuan
 from benchmarks.workloads.nitrogen import NitroGen
+from benchmarks.workloads.packed import FluxQ4, FluxQ8
+from benchmarks.workloads.sd3 import Sd3
 from benchmarks.workloads.sd15 import Sd15
 from benchmarks.workloads.sdxl import Sdxl
 from benchmarks.workloads.vae import Vae
@@ -16,7 +18,10 @@ from benchmarks.workloads.wan import Wan, WanVae
 
 WORKLOADS: dict[str, type[Workload]] = {
     kind.name: kind
-    for kind in (Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Hunyuan, Anima, Flux, Wan, WanVae, Qwen, ZImage, Ltx)
+    for kind in (
+        *(Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Sd3, Hunyuan, Anima),
+        *(Flux, FluxQ8, FluxQ4, Wan, WanVae, Qwen, ZImage, Ltx),
+    )
 }
 
 __all__ = ["WORKLOADS", "Workload"]

@@ -13,15 +13,19 @@ class Flux(TextToImage):
     name = "flux"
     full_size = 1024
     stage_names = ("transformer", "vae.decode")
+    single_blocks = 2
 
-    def create(self) -> Any:
+    def create_transformer(self) -> Any:
         with self.in_own_type():
-            transformer = diffusers.FluxTransformer2DModel(
+            return diffusers.FluxTransformer2DModel(
                 num_layers=self.depth(19, 1, 1),
-                num_single_layers=self.depth(38, 2, 1),
-                num_attention_heads=self.scaled(24, 1),
+                num_single_layers=self.depth(38, self.single_blocks, 1),
+                num_attention_heads=self.scaled(24, 2),
                 guidance_embeds=True,
             )
+
+    def create(self) -> Any:
+        transformer = self.create_transformer()
         vae = create_vae(self, latent_channels=16, shift_factor=0.1, use_quant_conv=False, use_post_quant_conv=False)
         text = dict.fromkeys(("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
