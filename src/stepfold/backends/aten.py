@@ -52,14 +52,16 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
                 rewrites.apply("linear", lower_packed, graph)
         rewrites.apply("bitsandbytes", use_bitsandbytes, graph)
     elif device.type == "cpu":
-        rewrites.apply("widen", widen_halves, graph)
+        widen_halves(graph, rewrites)
         if kernels.supported():
             lower_to_kernels(graph, rewrites)
 
 
 def load(job: Job, artifact: bytes) -> Engine:
     """The engine has an attribute `in_lockstep`, another engine that takes several values for an input."""
-    constants, generous = job.constants, job.copy
+    constants = job.constants
+    # Whoever keeps weights packed is short of memory.
+    generous = job.copy and not any("packing" in node.kwargs for node in job.graph.nodes)
     schedule_loans(job.graph)
     function = to_function(job.graph)
 

@@ -20,6 +20,7 @@ OPTIONAL = (
     "unpack",
     "single_frame",
     "share_batch",
+    "bf16",
     "fuse_projections",
     "linear",
     "strassen",
@@ -33,8 +34,8 @@ OPTIONAL = (
     "triton",
     "fuse_rows",
 )
-# These round more than the original does, so they are the first to go if an engine fails its check.
-REASSOCIATING = frozenset({"winograd", "strassen", "half_attention"})
+# These round more than the original does, or elsewhere, so they are the first to go if an engine fails its check.
+REASSOCIATING = frozenset({"winograd", "strassen", "half_attention", "bf16"})
 
 # The bytes of each rearranged weight, by the digests of the weights that it is made from and by how it is made.
 Stored = LRU[tuple[frozenset[Hashable], str], int]

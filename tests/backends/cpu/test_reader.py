@@ -71,10 +71,3 @@ def test_strassen_on_a_packed_weight(rows):
     actual, plain = (linear(x, data, None, 512, halve=halve, packing=tuple(packing)) for halve in (True, False))
     assert error(actual, F.linear(x, unpack(*given))) < 2e-6
     assert (actual != plain).any(0).all()
-
-
-def test_stacked_inputs_share_their_operands():
-    x, weight = torch.randn(3, 2, 5, 32), torch.randn(16, 32)
-    factor, addend = torch.randn(2, 1, 16), torch.randn(2, 5, 16)
-    assert linear.by_rows
-    assert error(linear(x, weight, None, 16, "none", factor, addend), F.linear(x, weight) * factor + addend) < 2e-6

@@ -32,8 +32,6 @@ def describe(
         if operand is None:
             arguments += (0, 0, 1)
         else:
-            if operand.ndim < out.ndim and operand.numel() > out.shape[-1]:  # Several inputs may have been stacked.
-                operand = operand.expand(*out.shape[: -operand.ndim], *operand.shape)
             rows, spacing = as_rows(operand)
             arguments += (at(rows), spacing, out.numel() // operand.numel())
             alive.append(rows)

@@ -16,6 +16,7 @@ from stepfold.backends.cpu.kernels.simd import MULTIPLIES_PAIRS
 from stepfold.backends.cpu.lowering.layers import MIN_FLOPS
 from stepfold.graph import arguments, aten, calls, cast, emit, is_tensor, is_view, prune, spec, substitute
 from stepfold.graph.cost import flops
+from stepfold.passes import Rewrites
 from stepfold.passes.dependence import fleeting, weights_only
 from stepfold.passes.simplify import remove_identities
 from stepfold.passes.widen import HALVES, WIDENED, widen
@@ -23,15 +24,20 @@ from stepfold.passes.widen import HALVES, WIDENED, widen
 _ATTENTION = aten.scaled_dot_product_attention.default
 
 
-def widen_halves(graph: Graph) -> int:
+def widen_halves(graph: Graph, rewrites: Rewrites) -> None:
     present = {spec(node).dtype for node in graph.nodes if is_tensor(node)}.intersection(HALVES)
-    if torch.cpu._is_amx_fp16_supported():
-        present.discard(torch.float16)
-    if torch.bfloat16 in present and torch.cpu._is_avx512_bf16_supported() and not _kernels_gain(graph):
-        present.discard(torch.bfloat16)
-    count = widen(graph, present, weights_only(graph) | fleeting(graph)) if present else 0
-    if count:
-        remove_identities(graph)
+    native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
+    lacking = {dtype for dtype in present if not native[dtype]()}
+    # It has a name of its own so that a stage can give it up, where the original's rounding is more than noise.
+    if torch.bfloat16 in present - lacking and "bf16" not in rewrites.skip and _kernels_gain(graph):
+        rewrites.apply("bf16", _widen, graph, {*lacking, torch.bfloat16})
+    elif lacking:
+        rewrites.apply("widen", _widen, graph, lacking)
+
+
+def _widen(graph: Graph, dtypes: set[torch.dtype]) -> int:
+    count = widen(graph, dtypes, weights_only(graph) | fleeting(graph))
+    remove_identities(graph)
     return count
 
 

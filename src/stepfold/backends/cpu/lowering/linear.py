@@ -41,6 +41,8 @@ from stepfold.passes.dependence import weights_only
 _MIN_ROWS = 8
 # Of the eighth that it saves, the sums take some back.
 _STRASSEN_GAIN = 0.07
+# With more inputs the sums of rows leave the cache, and on weights that are read in place nothing is left of the gain.
+_STRASSEN_DEPTH = 4096
 
 
 def lower_linears(graph: Graph, layers: list[Layer], strassen: bool) -> int:
@@ -87,13 +89,13 @@ def _forms(way: Encoding, rows: int, inputs: int, width: int, keeps: bool, stras
     """Only a weight that may be kept can be put in panels."""
     depth, plain = inputs >> way.pairs, []
     if keeps:
-        plain.append((Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), depth, PANEL)), LANES))
+        plain.append((Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), depth, PANEL)), LANES, inputs))
     if way.dtype in FLOATS and inputs % way.span == 0:
         passes = -(-rows // BLOCK_ROWS[False])
-        plain.append((Form(passes * width * inputs * way.dtype.itemsize * BYTE, {}), way.span))
-    for form, span in plain:
+        plain.append((Form(passes * width * inputs * way.dtype.itemsize * BYTE, {}), way.span, _STRASSEN_DEPTH))
+    for form, span, deepest in plain:
         yield form
-        if strassen and not way.pairs and suits_strassen(rows, inputs, width, span):
+        if strassen and not way.pairs and suits_strassen(rows, inputs, width, span) and inputs <= deepest:
             gain = _STRASSEN_GAIN * rows * inputs * width / LANES
             yield replace(form, cost=form.cost - gain, settings={"halve": True}, labels=("strassen",))
 
