@@ -70,9 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--together", type=_positive, metavar="SECONDS", help="set all contenders up at once, for at most this long")
     add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
     add("--latent", action="store_true", help="stop text-to-image requests before the VAE")
-    add(
-        "--full", action="store_true", help="give a transformer all of its layers, and its real size"
-    )
+    add("--full", action="store_true", help="give a transformer all of its layers, and its real size")
     add_shared_options(parser)
     parser.set_defaults(cold=False)
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")

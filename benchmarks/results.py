@@ -36,10 +36,14 @@ def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops:
         exact = workload.settings.dtype == "float32" and not (row["kind"] == "eager" or row["lossy"] or row["narrower"])
         if exact and not row["error"] < WRONG:
             row["failure"] = "its output differs from eager's"
-    peers = sorted((row for row in finished if row["kind"] in BASELINES and not row["failure"]), key=itemgetter("median_ms"))
+    peers = sorted(
+        (row for row in finished if row["kind"] in BASELINES and not row["failure"]), key=itemgetter("median_ms")
+    )
     fastest, of_all = next((row for row in peers if not row["narrower"]), rows[0]), next(iter(peers), rows[0])
     for row in finished:
-        row["speed"], row["speed_at_any_precision"] = (peer["median_ms"] / row["median_ms"] for peer in (fastest, of_all))
+        row["speed"], row["speed_at_any_precision"] = (
+            peer["median_ms"] / row["median_ms"] for peer in (fastest, of_all)
+        )
     return {
         "workload": workload.name,
         **asdict(workload.settings),
@@ -112,8 +116,8 @@ def format_race(result: dict[str, Any]) -> str:
         f"### {result['workload']}{switches}\n",
         "{size} px, batch {batch}, {steps} steps, {dtype} on {device}, {gflop:,.1f} GFLOP in eager; ".format(**result)
         + f"{'random' if result['random_weights'] else 'trained'} weights.",
-        "Median time and worst error of {rounds} rounds. Speed is relative to {baseline}, the fastest peer whose products "
-        "are as precise as {dtype}; at any precision, to {baseline_at_any_precision}.\n".format(**result),
+        "Median time and worst error of {rounds} rounds. Speed is relative to {baseline}, the fastest peer whose "
+        "products are as precise as {dtype}; at any precision, to {baseline_at_any_precision}.\n".format(**result),
         *(f"| {' | '.join(cells)} |" for cells in table),
     ]
     if in_heats:

@@ -45,7 +45,9 @@ class Runner:
     def set_up(self) -> SetUp:
         weights = [weight for module in components(self.model) for weight in module.parameters()]
         for weight in weights:
-            weight.detach().as_subclass(torch.Tensor).sum()  # Memory-mapped weights are not resident until they are read.
+            weight.detach().as_subclass(
+                torch.Tensor
+            ).sum()  # Memory-mapped weights are not resident until they are read.
         before = machine.resident_bytes()
         work = partial(self.contender.set_up, self.workload, self.model)
         seconds, details = machine.timed(work, self.workload.settings)

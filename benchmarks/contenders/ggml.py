@@ -30,7 +30,9 @@ class Library:
         self.backend = self.call("backend_cpu_init")
         self.call("backend_cpu_set_n_threads", self.backend, torch.get_num_threads())
         self.device, self.buffer_types = self.call("backend_get_device", self.backend), []
-        found = self.call("backend_reg_get_proc_address", self.call("backend_cpu_reg"), b"ggml_backend_dev_get_extra_bufts")
+        found = self.call(
+            "backend_reg_get_proc_address", self.call("backend_cpu_reg"), b"ggml_backend_dev_get_extra_bufts"
+        )
         extra = ctypes.CFUNCTYPE(ctypes.POINTER(_WORD), _WORD)(found)(self.device)
         while repack and extra[len(self.buffer_types)]:
             self.buffer_types.append(extra[len(self.buffer_types)])

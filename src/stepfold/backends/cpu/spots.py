@@ -143,7 +143,9 @@ def _same(result: Tensor, x: Tensor, _: int) -> Pair:
     return result[..., _ends(x.shape[-2]), :], x[..., _ends(x.shape[-2]), :]
 
 
-def _attend(result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, *_: Any, **__: Any) -> Pair:
+def _attend(
+    result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, *_: Any, **__: Any
+) -> Pair:
     rows = _ends(query.shape[2])
     mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
     expected = F.scaled_dot_product_attention(query[:, :, rows], key, value, mask, scale=scale, enable_gqa=True)

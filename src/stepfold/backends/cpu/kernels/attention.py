@@ -46,7 +46,8 @@ def attend(
 ) -> Tensor:
     """Tensors are (batch, heads, tokens, width). A mask is the same for every query. Heads of keys may be shared.
 
-    With `pairs`, both products round their operands to bfloat16. Keys then have an even width, and values at least LANES.
+    With `pairs`, both products round their operands to bfloat16. Keys then have an even width, and values LANES or
+    more.
     """
     query, key, value = (item if item.stride(3) == 1 else item.contiguous() for item in (query, key, value))
     (batch, heads, queries, depth), (_, key_heads, keys, width) = query.shape, value.shape
@@ -157,7 +158,7 @@ def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int
 
 @helper
 def _pair_rows(rows: int, count: int, width: int) -> None:
-    """Make pairs of each two rows, in place. An odd one is paired with zeros. This may spoil a row and a vector more."""
+    """Make pairs of each two rows, in place. An odd one is paired with zeros. It may spoil a row and a vector more."""
     for d in range(0, width * (count % 2), LANES):
         store(rows + count * width + d, splat(0))
     for j in range((count + 1) // 2):

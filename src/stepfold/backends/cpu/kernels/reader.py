@@ -190,8 +190,12 @@ def _transposed(emit: Emitter, pointers: list[Any], nbytes: int) -> Word:
     def window(start: int) -> Sequence[Any]:
         count = min(_WINDOW, nbytes - start)  # Nothing past the span is touched: it may be the end of a mapped file.
         kind, order = ir.VectorType(_SHORT, count // 2), [min(i, count // 2) for i in range(2 * LANES)]
-        rows = [builder.load(builder.bitcast(emit.offset(item, start), kind.as_pointer()), align=1) for item in pointers]
-        rows = [builder.shuffle_vector(item, kind(ir.Undefined), ir.VectorType(INT32, 2 * LANES)(order)) for item in rows]
+        rows = [
+            builder.load(builder.bitcast(emit.offset(item, start), kind.as_pointer()), align=1) for item in pointers
+        ]
+        rows = [
+            builder.shuffle_vector(item, kind(ir.Undefined), ir.VectorType(INT32, 2 * LANES)(order)) for item in rows
+        ]
         return emit.transposed([builder.bitcast(item, WORDS) for item in rows])
 
     return lambda bit: (window(bit // 8 // _WINDOW * _WINDOW)[bit // 32 % LANES], bit % 32)
@@ -274,7 +278,9 @@ class _Span:
         values, builder = table.to(self._way.compute).tolist(), self._builder
         if LANES == 16:
             return self._emit.intrinsic("x86.avx512.permvar.sf.512", VECTOR, VECTOR(values), indices)
-        low, high = (self._emit.intrinsic("x86.avx2.permps", VECTOR, VECTOR(values[i : i + 8]), indices) for i in (0, 8))
+        low, high = (
+            self._emit.intrinsic("x86.avx2.permps", VECTOR, VECTOR(values[i : i + 8]), indices) for i in (0, 8)
+        )
         return builder.select(builder.icmp_signed("<", indices, _all(8)), low, high)
 
     def _from_fp16(self, words: Any) -> Any:

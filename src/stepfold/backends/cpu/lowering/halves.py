@@ -1,4 +1,4 @@
-"""Half-precision graphs keep their activations in fp32, so that every kernel serves them, and their weights as they are.
+"""Half-precision graphs get fp32 activations, so that every kernel serves them, and keep their weights as they are.
 
 Where the processor multiplies bfloat16 pairs, the products of a bfloat16 graph round their operands to that type. With
 AMX, oneDNN's products are several times faster than these kernels, and the graph is left to it.
@@ -46,7 +46,9 @@ def _kernels_gain(graph: Graph) -> bool:
     if torch.cpu._is_amx_tile_supported() or not (MULTIPLIES_PAIRS and kernels.supported()):
         return False
     work = {node: flops(node) for node in graph.nodes if is_tensor(node) and spec(node).dtype is torch.bfloat16}
-    return 2 * sum(amount for node, amount in work.items() if _has_kernel(node)) > max(sum(work.values()), 2 * MIN_FLOPS)
+    return 2 * sum(amount for node, amount in work.items() if _has_kernel(node)) > max(
+        sum(work.values()), 2 * MIN_FLOPS
+    )
 
 
 def _has_kernel(node: Node) -> bool:
@@ -73,7 +75,9 @@ def as_stored(weight: Node) -> tuple[Any, bool]:
     if is_widening(weight):
         return weight.args[0], may_pair(weight) and spec(weight.all_input_nodes[0]).dtype is torch.bfloat16
     inputs = weight.all_input_nodes
-    if (is_view(weight) or calls(weight, aten.cat.default, aten.constant_pad_nd.default)) and all(map(is_tensor, inputs)):
+    if (is_view(weight) or calls(weight, aten.cat.default, aten.constant_pad_nd.default)) and all(
+        map(is_tensor, inputs)
+    ):
         found = {item: as_stored(item) for item in inputs}
         (dtype, pairs), *others = {(spec(item).dtype, pairs) for item, pairs in found.values()}
         if dtype in HALVES and not others:

@@ -89,7 +89,9 @@ def _forms(way: Encoding, rows: int, inputs: int, width: int, keeps: bool, stras
     """Only a weight that may be kept can be put in panels."""
     depth, plain = inputs >> way.pairs, []
     if keeps:
-        plain.append((Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), depth, PANEL)), LANES, inputs))
+        plain.append(
+            (Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), depth, PANEL)), LANES, inputs)
+        )
     if way.dtype in FLOATS and inputs % way.span == 0:
         passes = -(-rows // BLOCK_ROWS[False])
         plain.append((Form(passes * width * inputs * way.dtype.itemsize * BYTE, {}), way.span, _STRASSEN_DEPTH))
