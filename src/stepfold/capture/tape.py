@@ -74,6 +74,10 @@ class Tape:
         self.inventory, self.swaps, self._places = inventory, Swaps(), Places(filter(is_dense, inventory.packed))
         self._placed: set[int] = set()  # other tensors that may be met again, or their views, as new objects
 
+    @property
+    def length(self) -> int:
+        return len(self._steps)
+
     def finish(self, results: Sequence[Tensor]) -> Recording | None:
         """Return the known recording that the call followed, or a new one; or None, with a `fault`."""
         try:

@@ -11,6 +11,8 @@ class _Context(threading.local):
     inner: dict[Any, int] | None = None
     # Set while that code is being recorded. It makes their calls.
     sealer: Any = None
+    # Set meanwhile too. Given a stage inside, it ends the recording if that has proved to be of a long loop.
+    hand_over: Any = None
     # Set while a stage that has reported its fallback lets the stages inside try for themselves.
     after_fault = False
     # The stage that is answering from outside its module's hooks. When they call it, it passes the call on.

@@ -110,6 +110,8 @@ class Router:
         routes = [route for route in routes if not route.recording.seals]  # A sealed layer needs real values.
         resizable = [route.recording for route in routes if self.checker.vouches(route)]
         known = [route.recording for route in routes if route.recording.inputs == inputs]
+        if not known and (refusal := self._refusals.find(_form(call))):
+            return refusal
         known = known or list({recording.outline: recording for recording in resizable}.values())
         holding = self._answers.holding(call)
         return Attempt(call, kind, key, roles, holding, known, set(resizable), self._seal(holding))
@@ -136,8 +138,8 @@ class Router:
                 if recording and result and len(recording.outputs) == len(result.tensors):  # It has filled no cache.
                     way.note_recording(attempt.call, recording)
             if is_loop:
-                lasts = (lambda _: guards.hold()) if guards else None
-                return self._refusals.add(attempt.kind, Refusal(delegate=True, is_loop=True), 256, lasts)
+                # A loop that keeps a cache breaks its guards at every call, and is a loop at other sizes too.
+                return self._refusals.add(_form(attempt.call), Refusal(delegate=True, is_loop=True), 256)
             if self._tries_sealing(sealer, recorder, recording, None if dry_reason else guards, new):
                 return Refusal()
             if sealer.kinds and self._seals is None:
@@ -247,3 +249,8 @@ class Router:
         verdict = self.checker.check(recorder, recording, attempt.roles, misses)
         self.preparations += verdict == Refusal() or (isinstance(verdict, Run) and verdict.route.plan is not known)
         return verdict
+
+
+def _form(call: Call) -> Hashable:
+    """Return what a call has in common with the same call at other sizes."""
+    return call.skeleton, *[(tensor.ndim, tensor.dtype, tensor.device) for tensor in call.tensors]

@@ -40,10 +40,18 @@ class Sealer:
     def __init__(self, recorder: Recorder, tickets: Tickets, guards: Guards | None, kinds: Collection[type]) -> None:
         self._recorder, self._tickets, self._guards, self.kinds = recorder, tickets, guards, kinds
         self._switches = switches()
+        self.depth = 0  # calls that it is inside
         self._found: set[type] = set()
         self._claimed = 0  # the recorder's branches that lie in those
 
     def call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            self.depth += 1
+            return self._call(module, function, args, kwargs)
+        finally:
+            self.depth -= 1
+
+    def _call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         if recorder.busy or recorder.fault:
             return function(*args, **kwargs)

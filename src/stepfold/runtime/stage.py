@@ -109,6 +109,9 @@ class Stage(Wrapper):
             return self._for_dynamo()(*args, **kwargs)
         if context.inner is not None:
             context.inner[self] = context.inner.get(self, 0) + 1
+            if context.hand_over and not context.sealer.depth:
+                context.hand_over(self)
+        if context.inner is not None:
             if context.sealer and self.method == "forward":
                 return context.sealer.call(self.module, self.original, args, kwargs)
             return self.original(*args, **kwargs)
@@ -205,11 +208,12 @@ class Stage(Wrapper):
         try:
             try:
                 context.inner, context.sealer = inner, sealer
+                context.hand_over = partial(self._hand_over, router, recorder, inner)
                 router.tickets.begin()
                 with through_the_tape(self.module, recorder, router.tickets):
                     value = self._run_recorded(recorder)
             finally:
-                context.inner = context.sealer = None
+                context.inner = context.sealer = context.hand_over = None
             roots = [self.module, without_fetching(self._whole)]
             verdict = router.conclude(attempt, recorder, value, roots, self._repeats(inner), sealer)
             if isinstance(verdict, Refusal):
@@ -219,6 +223,17 @@ class Stage(Wrapper):
             return value
         finally:
             recorder.catch_up()
+
+    def _hand_over(self, router: Router, recorder: Recorder, inner: "dict[Stage, int]", stage: "Stage") -> None:
+        """Let the stages inside answer for the rest of a long loop, such as a video's chunks or a picture's tiles."""
+        if recorder.length <= router.max_unrolled or context.inner is not inner or recorder.busy:
+            return
+        with recorder.aside():
+            # Offloaders' hooks go through the recorder until the call ends.
+            ends = self._repeats({stage: inner[stage]}) and not any(map(weight_hooks, self.module.modules()))
+        if ends:
+            recorder.leave("it is a loop")
+            context.inner = context.sealer = context.hand_over = None
 
     def _run_recorded(self, recorder: Recorder) -> Any:
         return recorder.run(without_fetching(self._whole))

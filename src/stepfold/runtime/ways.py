@@ -16,6 +16,7 @@ from stepfold.capture.recording import Recording
 MAX_WAYS = MAX_NUMBERS = 4096
 # After the first way, the values of tensors that are not tiny are kept up to this total.
 MAX_BYTES, _TINY_BYTES = 64 * 2**20, 1024
+_MAX_FIRST_BYTES = 2 * MAX_BYTES  # A video's frame caches can take gigabytes.
 _MAX_RECORDINGS = 8
 _MOVES = ("clone", "copy", "contiguous", "reshape", "view")
 
@@ -90,7 +91,7 @@ class Ways:
             if len(self._ways) >= MAX_WAYS:
                 self.missed = f"it was called with more than {MAX_WAYS} sets of arguments and sizes"
                 return None
-            way = Way(call, MAX_BYTES - self._nbytes if self._ways else float("inf"))
+            way = Way(call, MAX_BYTES - self._nbytes if self._ways else _MAX_FIRST_BYTES)
             way.numbers[repr(call.numbers)] = call.numbers
             self._ways[key], self._nbytes = way, self._nbytes + way.nbytes
         elif call.numbers and (text := repr(call.numbers)) not in way.numbers:
