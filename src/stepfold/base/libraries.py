@@ -21,6 +21,13 @@ INERT_ATTRIBUTES = frozenset(
         *("lowvram_patch_counter", "comfy_patched_weights"),
     }
 )
+# What ComfyUI's dynamic VRAM keeps on a layer, and rewrites as pages come and go. The layer's lender answers for it.
+PAGING_ATTRIBUTES = frozenset(
+    {
+        *("_pin_state", "_pins", "_prefetch", "_v", "_v_signature", "_v_weight", "_v_bias"),
+        *("weight_lowvram_function", "bias_lowvram_function"),
+    }
+)
 
 
 def is_managed(module: nn.Module) -> bool:

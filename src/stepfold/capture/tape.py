@@ -25,6 +25,7 @@ from stepfold.capture import resizing
 from stepfold.capture.aliases import Places, Swaps
 from stepfold.capture.operations import facts, is_heavy
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
+from stepfold.graph import QUANTISERS
 from stepfold.graph.loans import borrowed
 from stepfold.weights.inventory import Inventory
 from stepfold.weights.lender import Lent
@@ -221,8 +222,9 @@ class Tape:
         ]
         bases = [next((self._slot(x) for x in given if t is not None and aliases(t, [x])), None) for t in tensors]
         # Nothing says whether the sizes that another library's operation gives depend on values. Indices often do.
-        foreign = getattr(step.op, "namespace", "aten") != "aten"
-        tells = step.tells or (foreign and any(t is not None and not t.is_floating_point() for t in tensors))
+        library = getattr(step.op, "namespace", "aten")
+        integers = [t for t in tensors if t is not None and not t.is_floating_point()] if library != "aten" else []
+        tells = step.tells or any(t.itemsize > 1 or library not in QUANTISERS for t in integers)
         layouts = tuple([item if item is None else Layout.of(item) for item in tensors])
         step = Step(*step[:4], len(self._roots), layouts, many, tuple(bases), step.written, tells)
         if tells:

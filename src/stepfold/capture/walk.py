@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepfold.base.libraries import INERT_ATTRIBUTES
+from stepfold.base.libraries import INERT_ATTRIBUTES, PAGING_ATTRIBUTES
 from stepfold.capture.profile import DYNAMO, TRANSPARENT, Profile, is_pure, native
 from stepfold.errors import summarise
 
@@ -147,8 +147,17 @@ class Walk:
             )
             self._objects.append(value)
             self._pending += [kind, *(item for item in gc.get_referents(value) if item is not state)]
-            if state is not None:
-                self._mapping(state, self._unread if isinstance(value, nn.Module) else ())
+            if isinstance(value, nn.Module) and state and "_pin_state" in state:
+                self._paged(state)
+            elif state is not None:  # A static method has its module's name, which must not lead to the module.
+                self._mapping(state, self._unread if isinstance(value, nn.Module) else ("__module__",))
+
+    def _paged(self, state: dict[str, Any]) -> None:
+        """Follow the attributes of a layer that ComfyUI pages, other than those which every fetch may change."""
+        self.seen[id(state)], names = state, state.keys() - PAGING_ATTRIBUTES
+        self._probes.append(partial((names | PAGING_ATTRIBUTES).issuperset, state))
+        found = {name: self._look_up(state, name) for name in names}
+        self._pending += [item for name, item in found.items() if name not in self._unread]
 
     def _mapping(self, table: dict[Any, Any], unread: Collection[str] = ()) -> None:
         self.seen[id(table)] = table
@@ -189,8 +198,9 @@ class Walk:
             self._tables += gc.get_referents(members)
             self._probes.append(partial(getattr, kind, "__mro__")) if kind.__bases__ != (object,) else None
             self._pending += [*kind.__bases__, type(kind)]
+            by_name = str(kind.__module__).startswith("tqdm")  # It lists the bars, which move at every step.
             for name, item in members.items():
-                special, code = name.startswith("__"), isinstance(item, _DESCRIPTORS)
+                special, code = name.startswith("__"), by_name or isinstance(item, _DESCRIPTORS)
                 if (code and name != "__class__") if special else (name in self._names or not code):
                     self._pending.append(item)
 

@@ -23,7 +23,11 @@ class Budget:
         share = machine.SHARES["low" if self._for_copies == "low" else "high"]
         return min(self.room, int(share * weight_bytes) + self._floor)
 
-    def for_results(self, weight_bytes: int) -> int:
+    def for_results(self, weight_bytes: int, name: str) -> int:
+        """Return what the part with this name may keep. A prompt's keys spare a frugal plan many bytes at each step."""
+        if self.frugal and self.memory == "default":
+            wanted = max(machine.KEPT_BYTES["low"], weight_bytes // 10)
+            return min(self.room // 4, wanted, wanted if name == "conditioning" else machine.KEPT_BYTES["default"])
         return min(self.room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
 
     def for_part(self, part: Part, parts: Sequence[Part]) -> int:

@@ -1,5 +1,6 @@
 """A recording's graph, rewritten and cut into parts. It never changes: new roles or a retreat make another plan."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from stepfold.passes.portable import rewrite
 from stepfold.passes.split import Part, split
 
 _INDEXING = ("index", "embedding", "gather", "scatter", "take", "one_hot")
+_ROUNDS_INPUT = re.compile("_int_mm|int8_linear|w4a4")
 # Fewer bytes of weights stay in the processor's cache.
 _MIN_FORESEEN = 2**23
 
@@ -77,8 +79,9 @@ class Plan:
         return tuple(sorted({name for part in self.parts for name in part.reads if not name.startswith("value")}))
 
     @cached_property
-    def kept_bytes(self) -> int:
-        return self.budget.for_results(Part("whole", self.graph).weight_bytes)
+    def kept_bytes(self) -> dict[str, int]:
+        weights = sum(spec(node).nbytes for node in self.graph.nodes if is_stored(node))
+        return {part.name: self.budget.for_results(weights, part.name) for part in self.parts}
 
     @cached_property
     def keeps_results(self) -> bool:
@@ -111,4 +114,8 @@ def _limit(graph: Graph) -> float:
     nodes = [node for node in nodes if not (is_stored(node) and brief.issuperset(node.users))]
     heavy = [n for n in nodes if spec(n).device.type == "cuda" and spec(n).dtype is torch.float32 and flops(n)]
     coarse = any(convolutions if "conv" in str(node.target) else products for node in heavy)
-    return limit_for({spec(node).dtype for node in nodes} | ({torch.float16} if coarse else set()))
+    dtypes = {spec(node).dtype for node in nodes} | ({torch.float16} if coarse else set())
+    # Where a layer rounds its input to a byte, the least difference before it can become one whole step.
+    computed = [node for node in nodes if not is_stored(node)]
+    rounds = any("float8" in str(spec(node).dtype) or _ROUNDS_INPUT.search(str(node.target)) for node in computed)
+    return limit_for(dtypes | ({torch.bfloat16} if rounds else set()))

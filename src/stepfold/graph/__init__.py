@@ -31,7 +31,7 @@ aten = torch.ops.aten
 # Set in a node's meta by a pass that has chosen to recompute it at each call, to save memory.
 TRANSIENT = "transient"
 # Their operators read nothing but their arguments.
-_QUANTISERS = ("bitsandbytes", "comfy_kitchen", "quanto", "torchao")
+QUANTISERS = ("bitsandbytes", "comfy_kitchen", "quanto", "torchao")
 
 
 class Sized(str):
@@ -119,7 +119,7 @@ def is_foreign(node: Node) -> bool:
 
 def is_opaque(node: Node) -> bool:
     """Tell a foreign operator whose Python could read anything, so that it must run at every call."""
-    return is_foreign(node) and node.target.namespace not in _QUANTISERS  # type: ignore[union-attr]
+    return is_foreign(node) and node.target.namespace not in QUANTISERS  # type: ignore[union-attr]
 
 
 def is_sealed(node: Node) -> bool:

@@ -214,7 +214,7 @@ class Run:
         clock, coming = self.route.kept.schedule.foresee({name: self._values[name] for name in plan.clocks})
         keys = {(loaded.token, *map({**self._keys, clock: digest(x)}.get, part.reads)): x for x in coming}
         nbytes = sum(spec(node).at(self.route.sizes).nbytes for node in results(part.graph))
-        room = plan.kept_bytes // max(1, 3 * nbytes)  # Guidance may need as much again for a second prompt.
+        room = plan.kept_bytes[part.name] // max(1, 3 * nbytes)  # Guidance may need as much again for a second prompt.
         wanted = [key for key in keys if self.kept[part.name].get(key) is None][:room]
         if not wanted:
             return None
@@ -264,7 +264,7 @@ class Run:
     def _keep(self, part: str, key: Hashable, values: Sequence[Tensor]) -> None:
         # The caller may edit its inputs, and with them any result that is a view of one.
         kept = [value.clone() if aliases(value, self._tensors) else value for value in values]
-        if (size := storage_bytes(kept)) <= (limit := self.route.plan.kept_bytes):
+        if (size := storage_bytes(kept)) <= (limit := self.route.plan.kept_bytes[part]):
             self.kept[part].put(key, kept, size, limit)
 
     def _run(self, place: int) -> Sequence[Tensor]:

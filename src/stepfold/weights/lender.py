@@ -29,7 +29,10 @@ class Lender:
         raise NotImplementedError
 
     def fetch(self, wanted: Sequence[int] | None) -> Lent:
-        """Have the offloader bring the tensors at these positions, or all. The model's attributes stay as they are."""
+        """Have the offloader bring the tensors at these positions, or all. The model's attributes stay as they are.
+
+        A recorder asks for all, and may take other loans meanwhile. So a lender that is `alone` then gives copies.
+        """
         raise NotImplementedError
 
     def wait(self) -> None:

@@ -177,6 +177,8 @@ def _is_mapped(storage: UntypedStorage) -> bool:
 
 def _is_private_array(storage: UntypedStorage) -> bool:
     """Tell a NumPy array's memory that only torch can write to. GGUF files are read into such arrays, or mapped."""
+    if "_comfy_tensor_file_slice" in vars(storage):  # ComfyUI has mapped it from a file, for reading only.
+        return bool(_fields())
     signature, (deleter, context) = _array_signature(), _owner(storage)
     if not signature or deleter != signature[0] or tuple(context[3:]) != signature[1:]:
         return False

@@ -1,0 +1,49 @@
+"""What other libraries keep beside a model must not cost it its guards, or its check."""
+
+import sys
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import stepfold
+
+
+class Layer(nn.Linear):
+    def __init__(self, body):
+        super().__init__(256, 256)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(super().forward(x))
+
+
+def run(layer, between=lambda: None):
+    stepfold.accelerate(layer, backend="torch")
+    with torch.no_grad():
+        for _ in range(8):
+            layer(torch.randn(64, 256))
+            between()
+    row = layer.forward.report()
+    assert row.engine_calls == 8
+    return row
+
+
+def test_a_moving_progress_bar():
+    with tqdm(total=8, file=sys.stdout) as bar:
+        assert run(Layer(lambda x: x if x.ndim else tqdm.write("")), bar.update).dry_calls <= 2
+
+
+def test_the_pages_of_a_streamed_layer():
+    layer = Layer(torch.relu)
+    layer._pin_state = {}
+    assert run(layer, lambda: vars(layer).update(_v_signature=object())).dry_calls <= 2
+    layer.body, x = torch.neg, torch.randn(64, 256)
+    with torch.no_grad():
+        assert layer(x).min() < 0
+
+
+def test_an_input_that_is_rounded_to_a_byte_has_a_wider_limit():
+    for body, limit in ((torch.relu, 1e-4), (lambda x: x.to(torch.float8_e4m3fn).float(), 8e-2)):
+        run(layer := Layer(body))
+        assert layer.forward.router.latest.plan.limit == limit
