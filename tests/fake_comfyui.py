@@ -3,7 +3,7 @@
 import copy
 import sys
 import uuid
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import nn
@@ -88,17 +88,17 @@ class BaseModel(nn.Module):
     def __init__(self, anima=False):
         super().__init__()
         self.diffusion_model, self.current_patcher = Network(anima), None
+        self.model_sampling = SimpleNamespace(timestep=torch.clone)
 
     def extra_conds(self, cross_attn):
         return getattr(self.diffusion_model, "llm_adapter", nn.Identity())(cross_attn)
 
-    def apply_model(self, x, t, **conds):
-        return WrapperExecutor(self._apply_model, self, wrappers_for("apply_model", conds["transformer_options"]))(
-            x, t, conds
-        )
+    def apply_model(self, x, t, context, control, transformer_options):
+        executor = WrapperExecutor(self._apply_model, self, wrappers_for("apply_model", transformer_options))
+        return executor(x, t, context, control, transformer_options)
 
-    def _apply_model(self, x, t, conds):
-        return self.diffusion_model(x, t, **conds)
+    def _apply_model(self, x, t, context, control, transformer_options):
+        return self.diffusion_model(x, t, context=context, control=control, transformer_options=transformer_options)
 
 
 class ModelPatcher:
@@ -144,13 +144,15 @@ class ModelPatcher:
         while self.backup:
             name, weight = self.backup.popitem()
             self.model.get_submodule(name).weight = weight
-        self.model.to("cpu")
+        for layer in self.model.to("cpu").modules():
+            if hasattr(layer, "comfy_patched_weights"):
+                del layer.comfy_patched_weights
         self.model.model_lowvram, self.model.current_weight_patches_uuid = False, None
 
     def partially_unload(self):
         for layer in self.model.modules():
             if hasattr(layer, "comfy_cast_weights") and layer.comfy_patched_weights:
-                layer.to("cpu")
+                layer.to("cpu").comfy_patched_weights = False
         self.model.model_lowvram = True
 
     def set_attachments(self, key, value):
@@ -175,7 +177,7 @@ class ModelPatcher:
 def sample(patcher, x, prompt, steps, control_net=None, names=None):
     patcher.load()
     model, sigmas, names = patcher.model, torch.linspace(1, 0.1, steps, device=x.device), names or [uuid.uuid4()]
-    model.current_patcher = patcher
+    model.current_patcher, schedule = patcher, F.pad(sigmas, (0, 1))
     for callback in patcher.callbacks.get("on_pre_run", {}).values():
         callback(patcher)
     try:
@@ -183,7 +185,7 @@ def sample(patcher, x, prompt, steps, control_net=None, names=None):
         for sigma in sigmas:
             t = sigma.repeat(len(x))
             options = {"wrappers": patcher.wrappers, "uuids": names, "cond_or_uncond": [0], "sigmas": t}
-            options |= {"sample_sigmas": sigmas, **patcher.options}
+            options |= {"sample_sigmas": schedule, **patcher.options}
             control = control_net and control_net.get_control(x)
             x = x - model.apply_model(x, t, context=context, control=control, transformer_options=options)
         return x
@@ -206,7 +208,7 @@ class Autoencoder(nn.Module):
 
 
 class VAE:
-    latent_dim, latent_channels = 2, 4
+    latent_dim, latent_channels, vae_dtype = 2, 4, torch.float32
 
     def __init__(self):
         self.first_stage_model = Autoencoder()
@@ -230,6 +232,8 @@ class Hinter(nn.Linear):
 
 
 class ControlNet:
+    model_sampling_current = None
+
     def __init__(self, patcher=None):
         self.control_model_wrapped = patcher or ModelPatcher(Hinter(WIDTH, WIDTH))
         self.control_model = self.control_model_wrapped.model

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from stepfold.adapters.comfyui.accelerator import Accelerator, Settings, is_dynamic
 from stepfold.adapters.comfyui.files import DECODER, DENOISER, TEXT_ADAPTER
@@ -16,10 +16,11 @@ from stepfold.capture.walk import Wrapper
 from stepfold.errors import UsageError
 
 KEY = "stepfold"
+_SIGMAS = "sample_sigmas"
 
 
 def accelerate_model(model: Any, settings: Settings) -> Any:
-    clone = model.clone(disable_dynamic=True) if _can_hold_still(model) else model.clone()
+    clone = model.clone(disable_dynamic=True) if _needs_a_copy(model, settings) else model.clone()
     accelerator = Accelerator.of(clone, settings)
     hooks = _SamplingHooks(accelerator)
     clone.set_attachments(KEY, accelerator)
@@ -34,9 +35,10 @@ def accelerate_model(model: Any, settings: Settings) -> Any:
 def accelerate_vae(vae: Any, settings: Settings) -> Any:
     vae.throw_exception_if_invalid()
     twin = _with_mixin(vae, _Vae)
-    if _can_hold_still(vae.patcher):
+    if _needs_a_copy(vae.patcher, settings):
         twin.patcher = vae.patcher.clone(disable_dynamic=True)
-        twin.first_stage_model = twin.patcher.model
+        # ComfyUI reads the copy as it would one to be streamed, which leaves the weights in the file's type.
+        twin.first_stage_model, twin.patcher.size = twin.patcher.model.to(vae.vae_dtype), 0
     twin.stepfold = Accelerator.of(twin.patcher, settings)
     return twin
 
@@ -66,8 +68,8 @@ class _SamplingHooks(Wrapper):
         model = executor.class_obj
         if model.current_patcher is None:  # Outside a sampler, nothing says how the weights are held.
             return executor(*args, **kwargs)
-        network = model.diffusion_model
-        with self._accelerator.serving(DENOISER, network, _inner_method(network), model.current_patcher):
+        network, schedule = model.diffusion_model, _schedule(model.model_sampling, *args, *kwargs.values())
+        with self._accelerator.serving(DENOISER, network, _inner_method(network), model.current_patcher, schedule):
             return executor(*args, **kwargs)
 
     def start(self, patcher: Any) -> None:
@@ -85,6 +87,12 @@ class _SamplingHooks(Wrapper):
 
     def finish(self, patcher: Any) -> None:
         self._stack.close()
+
+
+def _schedule(sampling: Any, *arguments: Any) -> Callable[[], object] | None:
+    """Return a function that gives the request's timesteps as a network gets them. The last sigma gets no call."""
+    sigmas = next((item[_SIGMAS] for item in arguments if isinstance(item, dict) and _SIGMAS in item), None)
+    return (lambda: sampling.timestep(sigmas[:-1]).float()) if isinstance(sigmas, Tensor) else None
 
 
 def _inner_method(network: nn.Module) -> str:
@@ -116,7 +124,8 @@ class _Vae:
 class _ControlNet:
     def get_control(self: Any, *args: Any, **kwargs: Any) -> Any:
         # This also runs the ControlNets before it in the chain, which may share its network.
-        served = _Served(self.stepfold, self.control_model, self.control_model_wrapped)
+        schedule = _schedule(self.model_sampling_current, *args, *kwargs.values())
+        served = _Served(self.stepfold, self.control_model, self.control_model_wrapped, schedule)
         with overriding(self, "control_model", served):
             return super().get_control(*args, **kwargs)  # type: ignore[misc]
 
@@ -131,12 +140,13 @@ class _Served:
     _accelerator: Accelerator
     _network: nn.Module
     _patcher: Any
+    _schedule: Callable[[], object] | None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._accelerator.serving("controlnet", self._network, "forward", self._patcher):
+        with self._accelerator.serving("controlnet", self._network, "forward", self._patcher, self._schedule):
             return self._network(*args, **kwargs)
 
 
@@ -147,6 +157,6 @@ def _with_mixin(original: Any, mixin: type) -> Any:
     return twin
 
 
-def _can_hold_still(patcher: Any) -> bool:
-    """Tell a patcher that streams its weights, and can load a copy that does not."""
-    return is_dynamic(patcher) and patcher.cached_patcher_init is not None
+def _needs_a_copy(patcher: Any, settings: Settings) -> bool:
+    """Exported files hold their weights, so for them a streamed model is read again, if ComfyUI knows from where."""
+    return settings.uses_files and is_dynamic(patcher) and patcher.cached_patcher_init is not None

@@ -120,6 +120,7 @@ class File:
         self._open: _Open | None = None
         self.tally = StageReport(f"{name} file", "file")
         self.has_lora = False
+        self.obstacle: str | None = None
 
     @property
     def is_open(self) -> bool:
@@ -130,6 +131,8 @@ class File:
 
     def answer(self, request: Request, attached: Collection[Any]) -> Any:
         """Return the result, or None if the file does not hold for this call."""
+        if self.obstacle:
+            return self._refuse(self.obstacle)
         request = _for_files(request)
         patches = _patches(request, attached)
         if patches.digest != (self._contents.patches if self._contents else ""):

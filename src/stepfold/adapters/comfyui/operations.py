@@ -36,6 +36,8 @@ _ATTENTION = (
     ("comfy.ldm.modules.diffusionmodules.model", "pytorch_attention", ("normal_attention", "xformers_attention")),
 )
 _FUSED = ("rope", "adaln")
+# In its plain form, passes can move it inside the product. That pays on any device.
+_WIDENING = "dequantize_per_tensor_fp8"
 _log = logging.getLogger(__name__)
 
 
@@ -48,9 +50,16 @@ class _Thread(threading.local):
 class StandardOperations(Wrapper):
     """The substitutes for one network. In any other thread, and after the call, each passes on to ComfyUI's form."""
 
-    def __init__(self, network: nn.Module, retreats: list[str], more: Sequence[tuple[Function, Function]] = ()) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        retreats: list[str],
+        more: Sequence[tuple[Function, Function]] = (),
+        fused: bool = False,
+    ) -> None:
+        """With `fused`, ComfyUI's attention and fused kernels stay."""
         self._retreats, self._thread, self._rejected = retreats, _Thread(), set[Function]()
-        self._substitutes = {id(own): self._substitute(own, standard) for own, standard in (*_pairs(), *more)}
+        self._substitutes = {id(own): self._substitute(own, standard) for own, standard in (*_pairs(fused), *more)}
         # Models import these functions by name, or keep them as attributes.
         modules = [module for name, module in list(sys.modules.items()) if name.startswith("comfy") and module]
         self._places = [
@@ -119,14 +128,15 @@ def traceable_operations(network: nn.Module) -> Iterator[None]:
         yield
 
 
-def _pairs() -> Iterator[tuple[Function, Function]]:
+def _pairs(keep_fused: bool) -> Iterator[tuple[Function, Function]]:
     """Yield each of ComfyUI's forms with the standard one."""
-    for module, standard, others in _ATTENTION:
+    for module, standard, others in () if keep_fused else _ATTENTION:
         functions = _members(module)
         if standard in functions:
             yield from ((functions[name], functions[standard]) for name in others if name in functions)
     fused, plain = _members("comfy_kitchen"), _members("comfy_kitchen.backends.eager")
-    names = [name for name in fused.keys() & plain.keys() if any(word in name for word in _FUSED)]
+    words = (_WIDENING,) if keep_fused else (_WIDENING, *_FUSED)
+    names = [name for name in fused.keys() & plain.keys() if any(word in name for word in words)]
     yield from ((fused[name], plain[name]) for name in names if callable(fused[name]))
 
 
