@@ -1,6 +1,6 @@
 """Race whole requests in diffusers without and with `accelerate`, then in ComfyUI without and with the nodes.
 
-The two of a pair take turns, and each request has new noise and new conditioning.
+The two of a pair take turns, and each request has new noise and new conditioning. Flux is raced in ComfyUI alone.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import stepfold
+from benchmarks.comfyui import checkpoints
 from benchmarks.comfyui.server import Server, Workflow, serve
 from benchmarks.machine import release_memory, timed
 from benchmarks.settings import Settings
@@ -22,11 +23,14 @@ from benchmarks.workloads.sd15 import Sd15
 from stepfold.runtime.stage import standing_aside
 
 WORKLOADS = {"sd15": Sd15, "anima": Anima}
+FLUX_WIDTH = 3072
 
 
 def comfyui_request(server: Server, arguments: argparse.Namespace, accelerated: bool, seed: int) -> tuple[float, str]:
     flow = Workflow()
-    model, vae = flow.models(arguments.workload, real=True)
+    model, vae = flow.models(arguments.workload, real=True, weights=arguments.weights)
+    if arguments.lora:
+        model = flow.add("LoraLoaderModelOnly", model=model, lora_name="flux.safetensors", strength_model=1.0)
     fast_model, fast_vae = flow.accelerated("Model", model), flow.accelerated("VAE", vae)
     prompts, latent = flow.prompts(arguments.workload, seed), flow.latent(arguments.size, arguments.size)
     samples = flow.sample(fast_model if accelerated else model, prompts, latent, seed, arguments.steps)
@@ -68,19 +72,26 @@ def race_library(arguments: argparse.Namespace) -> None:
 
 
 def race_nodes(arguments: argparse.Namespace, others: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder, serve(Path(folder), *others) as server:
-        request = partial(comfyui_request, server, arguments)
-        print(race({"ComfyUI": partial(request, False), "nodes": partial(request, True)}, arguments.rounds))
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.workload == "flux":
+            checkpoints.write(Path(folder, "models"), [arguments.weights], FLUX_WIDTH)
+        with serve(Path(folder), *others) as server:
+            request = partial(comfyui_request, server, arguments)
+            print(race({"ComfyUI": partial(request, False), "nodes": partial(request, True)}, arguments.rounds))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to ComfyUI, which COMFYUI names.")
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=[*WORKLOADS, "flux"])
     for name, default in (("size", 256), ("steps", 4), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--weights", choices=checkpoints.FILES, default="gguf", help="the kind of Flux's file")
+    parser.add_argument("--lora", action="store_true", help="give Flux a LoRA of rank 16 on all its blocks' layers")
     parser.add_argument("--swap", action="store_true", help="have ComfyUI unload its models before each picture")
     arguments, others = parser.parse_known_args()
-    if not arguments.swap:
+    if arguments.workload != "flux":
+        arguments.weights, arguments.lora = "float32", False
+    if arguments.workload != "flux" and not arguments.swap:
         race_library(arguments)
         release_memory()
     race_nodes(arguments, others)

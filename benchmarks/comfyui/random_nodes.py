@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 CPU = torch.device("cpu")
-FAMILY, REAL = (["sd15", "anima"],), ("BOOLEAN",)
+FAMILY, REAL = (["sd15", "anima", "flux"],), ("BOOLEAN",)
 
 
 def randomise(module: nn.Module) -> nn.Module:
@@ -54,9 +54,30 @@ def create_vae(family: str, real: bool) -> Any:
         network = comfy.ldm.wan.vae.WanVAE(96 if real else 8, 16, temperal_downsample=[False, True, True])
         return comfy.sd.VAE(randomise(network).state_dict())
     layers = {"ch": 128 if real else 32, "ch_mult": [1, 2, 4, 4] if real else [1] * 4, "num_res_blocks": 1 + real}
-    rest = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "attn_resolutions": []}
-    settings = {"ddconfig": layers | rest, "embed_dim": 4}
-    return comfy.sd.VAE(randomise(comfy.sd.AutoencoderKL(**settings)).state_dict(), config={"params": settings})
+    depth = 16 if family == "flux" else 4
+    rest = {
+        "double_z": True,
+        "z_channels": depth,
+        "resolution": 256,
+        "in_channels": 3,
+        "out_ch": 3,
+        "attn_resolutions": [],
+    }
+    settings = {"ddconfig": layers | rest, "embed_dim": depth}
+    vae = comfy.sd.VAE(randomise(comfy.sd.AutoencoderKL(**settings)).state_dict(), config={"params": settings})
+    vae.settings, vae.latent_channels = {"params": settings}, depth
+    return vae
+
+
+class RandomVAE:
+    RETURN_TYPES, FUNCTION = ("VAE",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"family": FAMILY}}
+
+    def run(self, family: str) -> tuple[Any]:
+        return (create_vae(family, False),)
 
 
 class RandomModel:
@@ -102,6 +123,9 @@ class RandomPrompt:
         generator = torch.Generator().manual_seed(seed)
         if family == "sd15":
             return ([[torch.randn(1, 77, 768, generator=generator), {}]],)
+        if family == "flux":
+            pooled = {"pooled_output": torch.randn(1, 768, generator=generator)}
+            return ([[torch.randn(1, tokens, 512, generator=generator), pooled]],)
         ids, weights = torch.randint(32128, (tokens,), generator=generator), torch.rand(tokens, generator=generator)
         return ([[torch.randn(1, tokens, 1024, generator=generator), {"t5xxl_ids": ids, "t5xxl_weights": weights}]],)
 
@@ -122,4 +146,5 @@ class UnloadPartly:
         return (after,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RandomModel, RandomControlNet, RandomPrompt, UnloadPartly)}
+_NODES = RandomModel, RandomVAE, RandomControlNet, RandomPrompt, UnloadPartly
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.comfyui.checkpoints import FILES
+
 _HERE = Path(__file__).resolve().parent
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -26,8 +28,22 @@ class Workflow(dict[str, Any]):
         return [name, 0]
 
     def models(self, family: str, real: bool = False, weights: str = "float32") -> tuple[list[Any], list[Any]]:
+        if family == "flux":
+            return self.flux(weights), self.add("RandomVAE", family=family)
         name, _ = self.add("RandomModel", family=family, real=real, weights=weights)
         return [name, 0], [name, 1]
+
+    def flux(self, weights: str) -> list[Any]:
+        """`weights` is a kind of file, then perhaps how it is loaded: `partly`, `streamed` or `fast`."""
+        kind, _, how = weights.partition(" ")
+        if how == "streamed":
+            return self.add("LoadStreamed", name=FILES[kind], share=0.6)
+        if kind == "gguf":
+            model = self.add("UnetLoaderGGUF", unet_name=FILES[kind])
+        else:
+            dtype = "default" if kind != "fp8" else "fp8_e4m3fn_fast" if how == "fast" else "fp8_e4m3fn"
+            model = self.add("UNETLoader", unet_name=FILES[kind], weight_dtype=dtype)
+        return self.add("LoadPartly", model=model, share=0.6) if how == "partly" else model
 
     def accelerated(self, kind: str, link: list[Any], backend: str = "auto") -> list[Any]:
         source = {{"Model": "model", "VAE": "vae", "ControlNet": "control_net"}[kind]: link}
@@ -75,11 +91,17 @@ class Server:
 
 @contextlib.contextmanager
 def serve(folder: Path, *arguments: str) -> Iterator[Server]:
-    """Keep all of ComfyUI's data in `folder`. `COMFYUI_PYTHON` names its interpreter, if that is not this one."""
+    """Keep all of ComfyUI's data in `folder`.
+
+    `COMFYUI_PYTHON` names its interpreter, if that is not this one, and `COMFYUI_GGUF` a checkout of ComfyUI-GGUF.
+    """
     nodes = folder / "custom_nodes"
     nodes.mkdir(parents=True)
     (nodes / "stepfold").symlink_to(_HERE.parents[1])
-    shutil.copy(_HERE / "random_nodes.py", nodes)
+    for name in ("random_nodes.py", "pretend_gpu.py"):
+        shutil.copy(_HERE / name, nodes)
+    if "COMFYUI_GGUF" in os.environ:
+        (nodes / "ComfyUI-GGUF").symlink_to(os.environ["COMFYUI_GGUF"])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [os.environ.get("COMFYUI_PYTHON", sys.executable), "main.py", "--cpu", "--disable-api-nodes"]

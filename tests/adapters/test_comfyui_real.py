@@ -12,6 +12,7 @@ from helpers import ROOT, error
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from benchmarks.comfyui import checkpoints
 from benchmarks.comfyui.server import Workflow, serve
 
 pytestmark = pytest.mark.skipif("COMFYUI" not in os.environ, reason="COMFYUI does not name a checkout of ComfyUI")
@@ -34,9 +35,10 @@ def server(tmp_path_factory):
         factors = {"up": torch.randn(rows, 4) / 2, "down": torch.randn(4, columns) / 2}
         weights = {f"diffusion_model.{layer}.lora_{key}.weight": value for key, value in factors.items()}
         save_file(weights, folder / f"models/loras/{name}.safetensors")
+    checkpoints.write(folder / "models", checkpoints.FILES)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPFOLD_CACHE", str(folder / "store"))
-        with serve(folder) as running:
+        with serve(folder, "--supports-fp8-compute") as running:
             yield running
 
 
@@ -46,6 +48,8 @@ class Scene:
     def __init__(self, server, family="sd15", seed=None, size=(128, 128), weights="float32", tokens=20):
         if family == "anima" and not os.path.isdir(f"{os.environ['COMFYUI']}/comfy/ldm/anima"):
             pytest.skip("this ComfyUI is older than Anima")
+        if weights.startswith("gguf") and "COMFYUI_GGUF" not in os.environ:
+            pytest.skip("COMFYUI_GGUF does not name a checkout of ComfyUI-GGUF")
         self.server, self.flow, self.seed = server, Workflow(), next(seeds) if seed is None else seed
         self.add = self.flow.add
         self.model, self.vae = self.flow.models(family, weights=weights)
@@ -54,8 +58,8 @@ class Scene:
     def fast(self, model=None, kind="Model"):
         return self.flow.accelerated(kind, model or self.model, "torch")
 
-    def lora(self, model, name):
-        return self.add("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=1.0)
+    def lora(self, model, name, strength=1.0):
+        return self.add("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=strength)
 
     def picture(self, model, vae=None, prompts=None, steps=STEPS):
         samples = self.flow.sample(model, prompts or self.prompts, self.latent, self.seed, steps)
@@ -84,7 +88,7 @@ class Scene:
         return outputs, {row["name"]: row for row in outputs["report"]["stepfold"]}
 
 
-def compare(server, build, **settings):
+def compare(server, build, limit=1e-4, **settings):
     """Run `build(scene, fast)` without and with stepfold. Return the latent, and the report's rows."""
     seed = settings.pop("seed", next(seeds))
     results = []
@@ -95,8 +99,8 @@ def compare(server, build, **settings):
         after = scene.picture(branches["model"], branches.get("vae"), prompts)
         results.append(scene.run(after, **branches))
     (latent, pixels, _), (fast_latent, fast_pixels, rows) = results
-    assert error(fast_latent, latent) < 1e-4
-    assert pixels.std() > 5 and abs(fast_pixels - pixels).max() <= 1
+    assert error(fast_latent, latent) < limit
+    assert pixels.std() > 5 and (abs(fast_pixels - pixels).max() <= 1 or limit > 1e-4)
     return latent, rows
 
 
@@ -142,9 +146,11 @@ def test_loras(server, before):
     assert error(latents[1], latents[0]) > 1e-3 and error(latents[2], latents[0]) < 1e-5
 
 
-def test_controlnets(server):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_controlnets(server, streamed):
     def build(scene, fast):
         network, prompts = scene.add("RandomControlNet"), scene.prompts
+        network = scene.add("StreamedControlNet", control_net=network) if streamed else network
         accelerated = fast(network, "ControlNet")
         for link, colour, end in [(network, 0xFF8000, 0.75), (accelerated, 0x0080FF, 1.0)]:
             hint = scene.add("EmptyImage", **BLANK, color=colour)
@@ -212,6 +218,94 @@ def test_tiles_and_encoding(server):
 @pytest.mark.parametrize("weights", ["float16", "float8_e4m3fn"])
 def test_narrow_weights(server, weights):
     assert on_engines(compare(server, lambda scene, fast: {"model": fast()}, weights=weights)[1]["diffusion_model"])
+
+
+def fetched(scene, model, evict=False, steps=STEPS):
+    """Make a picture. Return how many bytes of weights were fetched since the last such call."""
+    name, _ = scene.add("Fetched", after=scene.picture(model, steps=steps), evict=evict)
+    return scene.server.run(scene.flow)[name]["bytes"][0]
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        *(f"{kind}{how}" for kind in ("fp8", "scaled", "quantised", "int8") for how in ("", " partly", " streamed")),
+        *("gguf", "gguf partly", "dense partly", "dense streamed", "fp8 fast"),
+    ],
+)
+def test_quantised_and_streamed_weights(server, weights):
+    # Where inputs are rounded to a byte, the least difference can become a whole step.
+    rounds = weights.startswith(("quantised", "int8")) or weights.endswith("fast")
+    limit = 0.1 if weights.endswith("fast") else 5e-3 if rounds else 1e-4
+    settings = {"family": "flux", "weights": weights, "limit": limit, "size": (64, 64)}
+    latents, seed = [], next(seeds)
+    for strength in (0, 1.0, 0.9, 0):
+
+        def build(scene, fast, strength=strength):
+            if strength and "streamed" in weights:  # Its first call differs, so each branch makes it with a new patch.
+                strength += 1e-9 * next(seeds)
+            return {"model": scene.lora(fast(), "flux", strength) if strength else fast()}
+
+        latent, rows = compare(server, build, seed=seed, **settings)
+        row = rows["diffusion_model"]
+        assert on_engines(row) and not (row["dry_reason"] or row["retreats"]), row
+        assert row["eager_calls"] <= bool(strength and "streamed" in weights)
+        assert row["passes"].get("unpack") or rounds or "dense" in weights or (strength and "streamed" in weights)
+        latents.append(latent)
+    assert min(error(latents[1], latents[0]), error(latents[2], latents[1])) > 1e-3
+    assert error(latents[3], latents[0]) < limit
+    assert on_engines(compare(server, build, **settings | {"size": (96, 64), "tokens": 9})[1]["diffusion_model"])
+
+
+@pytest.mark.parametrize("weights", ["gguf partly", "scaled partly", "dense streamed", "quantised streamed"])
+def test_a_streamed_request_costs_one_dry_run_and_no_check(server, weights):
+    rows = []
+    for steps in (8, 8, 5, 7):
+        scene = Scene(server, "flux", weights=weights, size=(64, 64))
+        fast = scene.lora(scene.fast(), "flux")
+        if "dense" in weights and rows:  # Its pages go, as they do when another model needs the room.
+            fetched(scene, fast, evict=True)
+            scene.seed += 1000
+        rows.append(scene.run(scene.picture(fast, steps=steps), model=fast)[2]["diffusion_model"])
+    for before, row in itertools.pairwise(rows[1:]):
+        assert (row["checks"], row["dry_reason"]) == (before["checks"], None)
+        assert row["dry_calls"] - before["dry_calls"] == 1 + ("dense" in weights)
+
+
+def test_engines_fetch_a_quarter_less(server):
+    counts = []
+    for accelerated, steps in ((True, 4), (False, 20), (True, 20)):
+        scene = Scene(server, "flux", weights="dense streamed", size=(64, 64))
+        fast = scene.fast()
+        scene.add("StepfoldReport", after=scene.add("EmptyImage", **BLANK, color=0), model=fast)  # It keeps the node.
+        counts.append(fetched(scene, fast if accelerated else scene.model, steps=steps))
+    print(f"ComfyUI fetched {counts[1]:,} bytes, and the engines {counts[2]:,}")
+    assert counts[2] < 0.75 * counts[1]
+
+
+def test_a_streamed_vae_in_another_type_than_its_file(server):
+    def build(scene, fast):
+        return {"model": scene.model, "vae": fast(scene.add("StreamedVAE", vae=scene.vae), "VAE")}
+
+    for size in [(64, 64), (64, 64), (96, 64)]:
+        row = compare(server, build, size=size)[1]["vae_decode"]
+        assert row["engine_calls"] == 1 and not row["reason"]
+    scene = Scene(server)
+    streamed = scene.add("StreamedVAE", vae=scene.vae)
+    scene.add("StepfoldExportVAE", vae=streamed, latent=scene.latent, format="onnx", name="streamed")
+    server.run(scene.flow)
+
+
+@pytest.mark.parametrize("weights", ["fp8 streamed", "gguf partly"])
+def test_unloading_a_streamed_model_frees_the_engines(server, weights):
+    scene = Scene(server, "flux", weights=weights, size=(64, 64))
+    fast = scene.fast()
+    image = scene.picture(fast)
+    assert scene.run(image, model=fast)[2]["diffusion_model"]["extra_bytes"] > 0
+    server.request("/free", {"unload_models": True})
+    time.sleep(1)
+    assert scene.run(scene.add("ImageInvert", image=image), model=fast)[2]["diffusion_model"]["extra_bytes"] == 0
+    assert "memory leak" not in (server.folder / "log.txt").read_text()
 
 
 @pytest.mark.parametrize("how", ["free", "partly"])
