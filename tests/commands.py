@@ -5,6 +5,9 @@ import torch
 from PIL import Image
 
 from stepfold.cli import main
+from stepfold.cli.model import Model
+from stepfold.cli.parser import make_parser
+from stepfold.cli.recipe import Recipe
 
 
 def stepfold(words, *more):
@@ -12,6 +15,12 @@ def stepfold(words, *more):
     # `auto` may rightly find a tiny stage's original code faster.
     backend = ["--backend", "torch"] if words.startswith("generate") and "--backend" not in words else []
     assert main([*words.split(), *backend, *map(str, more)]) == 0
+
+
+def model(words, *more):
+    """Return the model that `generate` would run, before any acceleration."""
+    arguments = ["generate", "--prompt", "cat", "--steps", "2", *words.split(), *map(str, more)]
+    return Model(Recipe.parse(make_parser().parse_args(arguments)))
 
 
 def same(picture, expected):

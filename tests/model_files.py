@@ -2,12 +2,15 @@
 
 import re
 
+import gguf
+import numpy as np
 import pytest
 import torch
 
 from stepfold.cli.loading import load_pipeline
 from stepfold.cli.parser import make_parser
 from stepfold.cli.recipe import Recipe
+from stepfold.cli.weights.packed import unpack
 from stepfold.errors import UsageError
 
 CLIP = {"^(text_model.)?(?!text_projection)": "text_model."}
@@ -66,6 +69,54 @@ def open_clip(encoder, prefix):
         weights[key.replace("q_proj.", "in_proj_")] = joined
     weights[prefix + "text_projection"] = weights.pop(prefix + "text_projection.weight").T.contiguous()
     return weights | {prefix + "logit_scale": torch.tensor(4.6)}
+
+
+def write_gguf(path, weights, form="Q8_0", architecture="wan", fold=False):
+    """Quantise what can be, and return the numbers that the file stands for. `fold` stores all in rows of 256."""
+    writer, meant = gguf.GGUFWriter(path, architecture), {}
+    for key, weight in weights.items():
+        values, kind = weight.float().numpy(), gguf.GGMLQuantizationType[form]
+        block, size = gguf.GGML_QUANT_SIZES[kind]
+        if fold and values.ndim > 1 and values.size % 256 == 0:
+            writer.add_array(f"comfy.gguf.orig_shape.{key}", list(values.shape))
+            values = values.reshape(-1, 256)
+        if values.ndim != 2 or values.shape[1] % block:
+            kind = gguf.GGMLQuantizationType[("F32", "BF16", "F16")[min(values.ndim, 3) - 1]]
+        if kind.name == "Q4_K":  # The package cannot write it. Any bytes will do, after two small scales.
+            data = np.random.default_rng(0).integers(0, 256, (values.size // block, size), np.uint8)
+            data[:, :4] = np.float16([2**-12, 2**-9]).view(np.uint8)
+            data = data.reshape(len(values), -1)
+        else:
+            data = gguf.quantize(values, kind)
+        writer.add_tensor(key, data, raw_dtype=kind)
+        meant[key] = torch.tensor(gguf.dequantize(data, kind)).reshape(weight.shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return meant
+
+
+def modules(pipe):
+    return {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
+
+
+def tune(*parts):
+    for part in parts:
+        for parameter in part.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.01)
+
+
+def assert_equal(loaded, pipe, within=0):
+    assert modules(loaded).keys() == modules(pipe).keys()
+    for name, part in modules(pipe).items():
+        torch.testing.assert_close(modules(loaded)[name].state_dict(), part.state_dict(), rtol=within, atol=within)
+        assert not modules(loaded)[name].training
+
+
+def unpack_all(pipe):
+    """Return how many layers were packed."""
+    return sum(unpack(layer) for part in modules(pipe).values() for layer in part.modules())
 
 
 def load(*words):

@@ -9,7 +9,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from commands import on_engines, original, same, stage_rows, stepfold
+from commands import model, on_engines, original, same, stage_rows, stepfold
 from helpers import python
 from PIL import Image
 from pipelines import PIPELINES
@@ -19,8 +19,6 @@ from stepfold import api
 from stepfold.base.store import Store
 from stepfold.cli import main
 from stepfold.cli.model import Model
-from stepfold.cli.parser import make_parser
-from stepfold.cli.recipe import Recipe
 from stepfold.reports import LossyReport, Report
 
 DDPM = "google/ddpm-cifar10-32"
@@ -66,10 +64,7 @@ def workplace(store, tmp_path, files, monkeypatch):
 
 def plain(words, *more):
     """Return the picture that the command's settings give before any acceleration."""
-    arguments = make_parser().parse_args(
-        ["generate", "--prompt", "cat", "--steps", "2", *words.split(), *map(str, more)]
-    )
-    return Model(Recipe.parse(arguments)).pictures("cat", 0)[0]
+    return model(words, *more).make("cat", 0).pictures[0]
 
 
 def test_the_trained_ddpm_gives_the_original_pictures(capsys):
@@ -249,6 +244,7 @@ LATE = [
     ("{folder} --prompt a --lora {files}/other.safetensors", "trained for this kind of model"),
     (f"{DDPM} --prompt a", "leave out --prompt"),
     (f"{DDPM} --guidance 2", "leave out --guidance"),
+    (f"{DDPM} --tile-vae", "leave out --tile-vae"),
 ]
 
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import commands
 import diffusers
 import numpy as np
 import pytest
@@ -11,11 +12,8 @@ from commands import original, same
 from more_pipelines import PIPELINES
 from PIL import Image
 
-from stepfold import api
 from stepfold.cli import main
-from stepfold.cli.model import Model
 from stepfold.cli.parser import make_parser
-from stepfold.cli.recipe import Recipe
 from stepfold.errors import UsageError
 
 SMALL = "--width 32 --height 32"
@@ -24,27 +22,14 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), n
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, unaccelerated):
     monkeypatch.chdir(tmp_path)
     PHOTO.save("photo.png")
     Image.linear_gradient("L").save("mask.png")
-    monkeypatch.setattr(api, "accelerate", lambda *_, **__: None)
-
-
-@pytest.fixture
-def use(monkeypatch):
-    """Have the command load a tiny pipeline."""
-
-    def build(family):
-        pipe = PIPELINES[family]()[0] if isinstance(family, str) else family
-        monkeypatch.setattr("stepfold.cli.model.load_pipeline", lambda _: pipe)
-        return pipe
-
-    return build
 
 
 def model(words):
-    return Model(Recipe.parse(make_parser().parse_args(f"generate any/model --prompt cat --steps 2 {words}".split())))
+    return commands.model(f"any/model {words}")
 
 
 def count_calls(monkeypatch, module):
@@ -56,7 +41,7 @@ def count_calls(monkeypatch, module):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("generate a/b --image photo.png --image mask.png", "--image is given twice"),
+        ("generate a/b --image photo.png --image photo.png --mask mask.png", "--mask is for one --image"),
         ("generate a/b --prompt cat --prompt fox", "--prompt is given twice"),
         ("generate a/b --seed 0 --seed 1", "--seed is given twice"),
         ("export a/b --out a --out b", "--out is given twice"),
@@ -103,7 +88,7 @@ def test_a_distilled_model_takes_only_the_guidance_that_it_uses(use, monkeypatch
 
     pipe = use("flux")
     expected = original(pipe, 0, **CAT, width=32, height=32, negative_prompt="fox", true_cfg_scale=3)
-    assert same(model(f"{SMALL} --negative-prompt fox --true-cfg 3").pictures("cat", 0)[0], expected)
+    assert same(model(f"{SMALL} --negative-prompt fox --true-cfg 3").make("cat", 0).pictures[0], expected)
     pipe.transformer = type(pipe.transformer).from_config(pipe.transformer.config, guidance_embeds=False)
     calls = count_calls(monkeypatch, pipe.transformer)
     model(f"{SMALL} --guidance 0")
@@ -134,9 +119,9 @@ def test_options_are_judged_by_what_the_pipeline_does(use):
 
 def test_a_size_is_kept_where_the_pipeline_would_choose_its_own(use):
     use("sd15")
-    assert model("--width 48").pictures("cat", 0)[0].size == (48, 32)
+    assert model("--width 48").make("cat", 0).pictures[0].size == (48, 32)
     use("hunyuan_dit")
-    assert model("--width 48 --height 32").pictures("cat", 0)[0].size == (48, 32)
+    assert model("--width 48 --height 32").make("cat", 0).pictures[0].size == (48, 32)
 
 
 def test_checking_runs_each_encoder_once_and_changes_no_pixel(use, monkeypatch):
@@ -147,7 +132,7 @@ def test_checking_runs_each_encoder_once_and_changes_no_pixel(use, monkeypatch):
     texts, steps = count_calls(monkeypatch, pipe.text_encoder), count_calls(monkeypatch, pipe.unet)
     checked = model("--image photo.png --mask mask.png --strength 0.9 --negative-prompt fox --guidance 3")
     assert (len(texts), len(steps), pipe.vae.dtype) == (2, 0, torch.float16)
-    assert np.array_equal(checked.pictures("cat", 0)[0], expected)
+    assert np.array_equal(checked.make("cat", 0).pictures[0], expected)
 
 
 def test_a_prompt_that_is_cut_off_gets_one_line(use, capsys):

@@ -165,6 +165,6 @@ def test_a_worker_with_a_store_of_its_own_neither_builds_nor_searches(folder, tm
         result, report, built = worker.paint(Task(None, 50), built, search, True)
         (stage,), search = report.stages, report.lossy
         assert (stage.builds > 0, stage.reason, bool(search.methods)) == (name == "first", None, floor == 10)
-        pictures += result.pictures
+        pictures += result.work.pictures
         monkeypatch.delattr("stepfold.lossy.search.Search.run", raising=False)
     assert same(*pictures)

@@ -1,24 +1,22 @@
-"""Which pictures a command asks for, and which of them its folder already has.
+"""Which results a command asks for, and which of them its folder already has.
 
-Each PNG carries a digest of all that decided it, so the folder itself is the record of a batch's progress.
+Each file carries a digest of all that decided it, so the folder itself is the record of a batch's progress.
 """
 
 import contextlib
 import hashlib
-import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
-
+from stepfold.cli.containers import KINDS, encode, is_finished
 from stepfold.cli.output import write_new
 from stepfold.cli.parser import MOST_PICTURES
+from stepfold.cli.work import Work
 from stepfold.errors import UsageError
 
-_NAME = re.compile(r"seed-(\d+)(-\d+)?\.png")
+_NAME = re.compile(r"seed-(\d+)(-\d+)?")
 
 
 class Task(NamedTuple):
@@ -42,13 +40,11 @@ class Batch:
         return self._marker.exists()
 
     def resume(self) -> None:
-        """Count as finished the whole pictures in the folder that this batch would make."""
+        """Count as finished the whole files in the folder that this batch would make."""
         for path in self._folder.iterdir():
-            if (match := _NAME.fullmatch(path.name)) and (seed := int(match[1])) in self.seeds:
-                with contextlib.suppress(OSError, SyntaxError, ValueError), Image.open(path, formats=["PNG"]) as file:
-                    if file.info.get("stepfold") == self._stamp(seed):
-                        file.verify()
-                        self.finished[seed] = path
+            match = path.suffix in KINDS and _NAME.fullmatch(path.stem)
+            if match and (seed := int(match[1])) in self.seeds and is_finished(path, self._stamp(seed)):
+                self.finished[seed] = path
 
     def tasks(self, compared: int) -> Iterator[Task]:
         """Yield what is missing. The first few, which are to be compared, are made in any case."""
@@ -56,19 +52,13 @@ class Batch:
             if number < compared or seed not in self.finished:
                 yield Task(self._prompt(seed), seed, number < compared)
 
-    def save(self, task: Task, pictures: list[Image.Image]) -> Iterator[Path]:
-        if task.seed in self.finished or not pictures:
+    def save(self, task: Task, work: Work) -> Iterator[Path]:
+        if task.seed in self.finished:
             return
-        with contextlib.suppress(OSError):  # Writing the picture will say why.
+        with contextlib.suppress(OSError):  # Writing the file will say why.
             self._marker.touch()
-        notes = PngInfo()
-        for name, text in (("prompt", task.prompt), ("seed", str(task.seed)), ("stepfold", self._stamp(task.seed))):
-            if text is not None:
-                notes.add_text(name, text)
-        for picture in pictures:
-            encoded = io.BytesIO()
-            picture.save(encoded, "PNG", pnginfo=notes)
-            yield write_new(self._folder / f"seed-{task.seed}.png", encoded.getvalue())
+        for suffix, content in encode(work, task.prompt, task.seed, self._stamp(task.seed)):
+            yield write_new(self._folder / f"seed-{task.seed}{suffix}", content)
 
     def finish(self) -> None:
         self._marker.unlink(missing_ok=True)

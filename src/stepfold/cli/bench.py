@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     device, speeds = find_device(recipe.device), measuring.contenders(arguments)
     model, rows = Model(recipe), []
     model.pipe.set_progress_bar_config(disable=True)
-    if model.judged_pictures(recipe.prompts[0], 0)[1]:  # Settings that the model refuses are no backend's fault.
+    if model.make(recipe.prompts[0], 0).is_blocked:  # Settings that the model refuses are no backend's fault.
         say("the model's safety checker blacks out this prompt's picture, and black ones always match; try another")
     try:
         for speed in speeds:
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(results.to_table(rows))
             data = {
                 "model": recipe.model.name,
-                "settings": recipe.settings | {"dtype": recipe.dtype},
+                "settings": recipe.settings | {"dtype": recipe.dtype, "offload": recipe.offload},
                 "machine": machine.describe(device),
                 "versions": {"stepfold": __version__, "torch": str(torch.__version__)},
                 "backends": [row.to_dict() for row in rows],

@@ -26,6 +26,8 @@ _PACKAGES = (
     ("generate, bench and export", "diffusers", ("diffusers",)),
     ("text encoders", "diffusers", ("transformers",)),
     ("LoRAs", "diffusers", ("peft",)),
+    ("video and sound files", "cli", ("av",)),
+    ("GGUF files", "cli", ("gguf",)),
     ("bench's plot", "cli", ("matplotlib",)),
     ("generate --ray", "ray", ("ray",)),
 )

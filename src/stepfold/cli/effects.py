@@ -6,6 +6,7 @@ from typing import Any
 from PIL import ImageOps
 
 from stepfold.cli.loading import is_modular
+from stepfold.cli.media import compression
 from stepfold.cli.recipe import flag
 from stepfold.cli.rehearsal import Options, Rehearsal, Run
 from stepfold.errors import StepfoldError, UsageError, summarise
@@ -21,6 +22,8 @@ class Effects:
     def check(self, options: Options, given: set[str]) -> Options:
         """Return the options, with whatever the pipeline needs to keep the size. `given` are the user's own."""
         run = self._rehearsal.run(options)
+        if isinstance(options.get("image"), list):
+            self._check_references(run)
         self._check_steps(run)
         run = self._keep_size(run, {side: options[side] for side in SIDES if side in given})
         self._check_guidance(run)
@@ -28,6 +31,19 @@ class Effects:
             if option in given and not self._rehearsal.changes(run, [{option: other}]):
                 raise UsageError(f"{self._name} does not use {flag(option)} in this kind of request; leave it out")
         return run.options
+
+    def _check_references(self, run: Run) -> None:
+        """Most pipelines take a list of pictures for a batch, and some look only at one of them."""
+        rehearsal, options, photos = self._rehearsal, run.options, run.options["image"]
+        alone = rehearsal.run(options | {"image": photos[0]})
+        self._check_steps(alone)
+        are_used = rehearsal.run(options | {"image": [photos[0]] * len(photos)}).batch == alone.batch
+        if are_used:
+            self._check_steps(run)
+            others = ([*photos[:i], ImageOps.invert(photo), *photos[i + 1 :]] for i, photo in enumerate(photos))
+            are_used = all(rehearsal.changes(run, [{"image": other}]) for other in others)
+        if not are_used:
+            raise too_many_photos(self._name, len(photos))
 
     def _check_steps(self, run: Run) -> None:
         if run.denoised:
@@ -68,7 +84,8 @@ class Effects:
 
     def _size(self, run: Run, asked: dict[str, int]) -> dict[str, int]:
         """Return what will become of these sides."""
-        processor, scale = getattr(self._pipe, "image_processor", None), getattr(self._pipe, "vae_scale_factor", 1)
+        processor = getattr(self._pipe, "video_processor", None) or getattr(self._pipe, "image_processor", None)
+        scale = compression(self._pipe)
         if hasattr(processor, "resize_and_crop_tensor") and "use_resolution_binning" in self._accepted:
             return asked  # It works at a size from its list, and scales the result.
         multiple = getattr(processor, "config", {}).get("vae_scale_factor", 1)
@@ -109,10 +126,15 @@ def _other_values(options: Options) -> Options:
     """Return a value for each option that would give another picture."""
     others: Options = {name: options[name] + 1 for name in ("steps", "control_scale") if name in options}
     # What lies under a mask may rightly be forgotten.
-    for name in ("mask" if "mask" in options else "image", "control_image"):
-        if name in options:
+    for name in ("mask" if "mask" in options else "image", "last_image", "control_image"):
+        if name in options and not isinstance(options[name], list):
             others[name] = ImageOps.invert(options[name])
     return others | {"strength": 0.0 if options.get("strength") else 1.0}
+
+
+def too_many_photos(name: str, count: int) -> UsageError:
+    remedy = "give fewer, or use a model that takes references, such as Flux 2 or Qwen-Image-Edit-2509"
+    return UsageError(f"{name} cannot use {count} pictures from --image in one result; {remedy}")
 
 
 def refusal(name: str, error: Exception, missing: list[str]) -> StepfoldError:

@@ -1,4 +1,4 @@
-"""`stepfold generate`: write pictures, then the report."""
+"""`stepfold generate`: write pictures, videos or sounds, then the report."""
 
 import argparse
 import textwrap
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stepfold.cli import comparison
 from stepfold.cli.batch import Batch, Task
+from stepfold.cli.containers import KINDS
 from stepfold.cli.output import prepare_folder, say
 from stepfold.cli.recipe import Recipe
 from stepfold.errors import StepfoldError, UsageError
@@ -26,7 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.prompts or batch.was_broken:
         batch.resume()
     if batch.finished:
-        say(f"{len(batch.finished)} of {len(batch.seeds)} pictures are in {arguments.out} already")
+        kind = KINDS[next(iter(batch.finished.values())).suffix]
+        say(f"{len(batch.finished)} of {len(batch.seeds)} {kind} are in {arguments.out} already")
 
     tasks = list(batch.tasks(comparison.ROWS if sheet else 0))
     awaited, told, blocked = {task.seed for task in tasks if task.compared}, set[str](), list[int]()
@@ -36,14 +38,15 @@ def run(arguments: argparse.Namespace) -> None:
             if note not in told:  # Each worker has the same things to say.
                 told.add(note)
                 say(note)
-        if not result.pictures:
+        if result.work.is_blocked:
             blocked.append(result.task.seed)
-        for path in batch.save(result.task, result.pictures):
-            print(path, flush=True)
+        else:
+            for path in batch.save(result.task, result.work):
+                print(path, flush=True)
         if sheet and result.task.compared:
             awaited.remove(result.task.seed)
             if result.original:
-                sheet.pairs[result.task.seed] = result.original, result.pictures[0]
+                sheet.pairs[result.task.seed] = result.original, result.work
             if sheet.pairs and not awaited:
                 print(sheet.write(), flush=True)
 

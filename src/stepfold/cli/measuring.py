@@ -41,11 +41,11 @@ def measure(model: Model, recipe: Recipe, speed: Speed, runs: int) -> Row:
                 warmed = speed.warm_up(model, [_prompt(recipe, number) for number in range(_WARMUP_PROMPTS)])
             row.warmup_seconds = watch.seconds
             for seed in range(_FIRST_SEED, _FIRST_SEED + runs):
-                # Making pictures copies them off the device, which waits for its work.
+                # Making a result copies it off the device, which waits for its work.
                 with Stopwatch() as original, standing_aside():
-                    expected = model.pictures(_prompt(recipe, seed), seed)
+                    expected = model.make(_prompt(recipe, seed), seed)
                 with Stopwatch() as accelerated:
-                    actual = model.pictures(_prompt(recipe, seed), seed)
+                    actual = model.make(_prompt(recipe, seed), seed)
                 row.original_seconds.append(original.seconds)
                 row.seconds.append(accelerated.seconds)
                 row.psnr = min(row.psnr, psnr_of(actual, expected))

@@ -1,23 +1,22 @@
-"""Make the pictures of a batch, in the command's own process or in a cluster's worker."""
+"""Make the results of a batch, in the command's own process or in a cluster's worker."""
 
 from dataclasses import replace
 from typing import NamedTuple
-
-from PIL.Image import Image
 
 from stepfold import api
 from stepfold.cli.batch import Task
 from stepfold.cli.model import Model
 from stepfold.cli.recipe import Recipe
 from stepfold.cli.speed import Speed
+from stepfold.cli.work import Work
 from stepfold.reports import LossyReport, Report
 from stepfold.runtime.stage import standing_aside
 
 
 class Result(NamedTuple):
     task: Task
-    pictures: list[Image]  # none if the model's safety checker has blacked them out
-    original: Image | None  # what the model makes without stepfold, if the task compares them
+    work: Work
+    original: Work | None  # what the model makes without stepfold, if the task compares them
     notes: list[str]  # for the user, who does not see what a worker prints
 
 
@@ -32,12 +31,12 @@ class Painter:
     def paint(self, task: Task) -> Result:
         if self._speed.min_psnr is not None and self.search is None:
             self.search = self._speed.warm_up(self._model, self._prompts).lossy
-        (pictures, is_blocked), original = self._model.judged_pictures(task.prompt, task.seed), None
-        if task.compared and not is_blocked:
+        work, original = self._model.make(task.prompt, task.seed), None
+        if task.compared and not work.is_blocked:
             with standing_aside():
-                original = self._model.pictures(task.prompt, task.seed)[0]
+                original = self._model.make(task.prompt, task.seed)
         notes, self._notes[:] = self._notes[:], []
-        return Result(task, [] if is_blocked else pictures, original, notes)
+        return Result(task, work, original, notes)
 
     def report(self) -> Report:
         report = api.report(self._model.pipe)

@@ -47,11 +47,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _generate(commands: Commands) -> None:
-    parser = _model_command(commands, "generate", "make pictures with a diffusers model")
-    add: Add = parser.add_argument_group("pictures").add_argument
-    add("--seed", type=_whole(0, 2**62), default=0, help="of the first picture; each next one adds 1 (default: 0)")
+    parser = _model_command(commands, "generate", "make pictures, videos or sounds with a diffusers model")
+    add: Add = parser.add_argument_group("results").add_argument
+    add("--seed", type=_whole(0, 2**62), default=0, help="of the first result; each next one adds 1 (default: 0)")
     add("--count", type=_whole(1, MOST_PICTURES), default=1, help="how many for each prompt (default: 1)")
-    add("--out", type=_path, default=Path("."), metavar="DIR", help="where the PNG files go (default: here)")
+    add("--out", type=_path, default=Path("."), metavar="DIR", help="where the files go (default: here)")
     add("--compare", type=_path, metavar="FILE", help="also draw the first few beside the original model's")
 
     add = parser.add_argument_group("speed").add_argument
@@ -59,7 +59,7 @@ def _generate(commands: Commands) -> None:
     _speed_options(add)
 
     add = parser.add_argument_group("cluster").add_argument
-    add("--ray", action="store_true", help="spread the pictures over a Ray cluster, or over this machine")
+    add("--ray", action="store_true", help="spread the work over a Ray cluster, or over this machine")
     add("--ray-address", metavar="ADDRESS", help="HOST:PORT, ray://HOST:PORT or local (default: RAY_ADDRESS)")
     add("--workers", type=_whole(1, 10_000), metavar="N", help="default: one for each GPU, or for each node on CPUs")
 
@@ -104,13 +104,18 @@ def _model_command(commands: Commands, name: str, summary: str) -> _Parser:
     """Add a command that loads a model and performs requests."""
     parser = _command(commands, name, summary, "%(prog)s MODEL [options]")
     add: Add = parser.add_argument_group("model").add_argument
-    add("model", metavar="MODEL", help="a Hugging Face id, a folder that save_pretrained wrote, or a checkpoint file")
+    add("model", metavar="MODEL", help="a Hugging Face id, a diffusers folder, or a .safetensors or .gguf file")
     add("--base", metavar="MODEL", help="for a checkpoint file: the id or folder with its configs and other parts")
     add("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="a file or an id; may be repeated")
+    add("--vae", metavar="FILE", help="a file to take the place of the model's VAE")
+    add("--text-encoder", action="append", default=[], metavar="FILE", help="likewise; may be repeated")
+    add("--low-noise", metavar="FILE", help="likewise, for the second denoiser of a model such as Wan 2.2")
+    add("--low-noise-lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="--lora, for that denoiser")
     add("--controlnet", metavar="MODEL", help="an id, a folder or a checkpoint file")
     add("--skip-unused", action="store_true", help="go on when a file has keys that the model cannot use")
     add("--device", default="cpu", help="such as cpu or cuda:1 (default: cpu)")
     add("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add("--tile-vae", action="store_true", help="encode and decode in blended tiles, which takes less memory")
     _cache_dir(add)
 
     group = parser.add_argument_group("request", "A setting that is left out keeps the model's own default.")
@@ -124,7 +129,13 @@ def _model_command(commands: Commands, name: str, summary: str) -> _Parser:
     add("--true-cfg", type=_number(1), metavar="SCALE", help="for Flux and the like: the weight of --negative-prompt")
     add("--width", type=_whole(1, 16_384), help="in pixels")
     add("--height", type=_whole(1, 16_384), help="in pixels")
-    add("--image", type=_path, metavar="FILE", help="a picture to start from")
+    add("--frames", type=_whole(1, 100_000), metavar="N", help="the length of a video")
+    add("--fps", type=_number(0.1, 1000), help="a video's frames a second")
+    add("--seconds", type=_number(0.001, 100_000), metavar="S", help="the length of a sound")
+    add(
+        "--image", type=_path, action="append", metavar="FILE", help="a picture to start from; repeat it for references"
+    )
+    add("--last-image", type=_path, metavar="FILE", help="a picture for a video to end on")
     add("--strength", type=_number(0, 1), help="how much of --image to redraw, from 0 to 1")
     add("--mask", type=_path, metavar="FILE", help="white, strokes or an erased hole where --image is to be redrawn")
     add("--redraw", choices=("light", "dark", "opaque", "transparent"), help="which part of --mask, if that is unclear")
@@ -136,6 +147,7 @@ def _model_command(commands: Commands, name: str, summary: str) -> _Parser:
 
 
 def _speed_options(add: Add) -> None:
+    add("--offload", choices=("model", "block", "sequential"), help="keep weights off --device until they are needed")
     add("--low-memory", action="store_true", help="keep almost no second copy of the weights")
     add("--min-psnr", type=_number(1, 200), metavar="DB", help="allow lossy methods that keep this quality, such as 30")
     add("--search-seconds", type=_number(1), metavar="S", help="how long to search for those methods")

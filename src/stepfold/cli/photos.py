@@ -127,9 +127,11 @@ def same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
     return abs(math.log(one[0] * other[1] / (one[1] * other[0]))) <= max(0.02, 1 / min(*one, *other))
 
 
-def size_for(photo: Image.Image, width: int | None, height: int | None, multiple: int) -> tuple[int, int]:
+def size_for(
+    photo: Image.Image, width: int | None, height: int | None, multiple: int, pixels: int = USUAL_PIXELS
+) -> tuple[int, int]:
     """Return the size to work at. A side that is not given follows the photo's shape."""
-    usual = min(1.0, math.sqrt(USUAL_PIXELS / (photo.width * photo.height)))
+    usual = min(1.0, math.sqrt(pixels / (photo.width * photo.height)))
     scale = width / photo.width if width else height / photo.height if height else usual
     across, down = (max(1, round(side * scale) // multiple) * multiple for side in photo.size)
     return width or across, height or down

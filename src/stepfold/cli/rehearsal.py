@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 import torch
 
-from stepfold.cli.watching import Watch, around, parts, schedulers
+from stepfold.cli.watching import Watch, around, is_denoiser, parts, schedulers
 from stepfold.errors import StepfoldError
 
 Options = dict[str, Any]
@@ -36,6 +36,7 @@ class Run:
     options: Options
     events: list[object] = field(default_factory=list)
     denoised: bool = False  # whether it came as far as a denoiser
+    batch: int | None = None  # how many samples that was given
     stepped: bool = False
     size: dict[str, int] = field(default_factory=dict)  # what the latents were prepared for
     error: Exception | None = None
@@ -45,7 +46,7 @@ class Rehearsal:
     def __init__(self, pipe: Any, watch: Watch, perform: Callable[[Options], object]) -> None:
         self._pipe, self._watch, self._perform = pipe, watch, perform
         self._models = {part: name for name, part in parts(pipe) if isinstance(part, torch.nn.Module)}
-        self._denoisers = {model for model, name in self._models.items() if _is_denoiser(name, model)}
+        self._denoisers = {model for model, name in self._models.items() if is_denoiser(name, model)}
         self._answers: dict[object, Any] = {}
         # Where several loops follow each other, the first says nothing of what the others use.
         self.is_possible = bool(self._denoisers) and len(schedulers(pipe)) == 1
@@ -74,7 +75,8 @@ class Rehearsal:
             key = (id(model), name, _digest((args, kwargs)))
             note(key)
             if model in self._denoisers:
-                run.denoised = True
+                samples = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor | list)]
+                run.denoised, run.batch = True, run.batch or next(map(len, samples), None)
                 note(_digest(getattr(scheduler, "timesteps", None)))
                 if run.stepped or not whole_step:
                     raise _Stop
@@ -129,10 +131,6 @@ class Rehearsal:
 def _narrow(model: Any, dtype: torch.dtype | None) -> None:
     if getattr(model, "dtype", None) != dtype:
         model.to(dtype)
-
-
-def _is_denoiser(name: str, model: torch.nn.Module) -> bool:
-    return name in ("unet", "transformer") or "timestep" in inspect.signature(model.forward).parameters
 
 
 def _digest(value: Any) -> object:

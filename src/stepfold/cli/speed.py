@@ -39,6 +39,6 @@ class Speed:
 
     def warm_up(self, model: Model, prompts: list[str | None]) -> Report:
         def run(seed: int) -> object:
-            return model.pictures(prompts[seed % len(prompts)], seed)
+            return model.make(prompts[seed % len(prompts)], seed).arrays()
 
         return api.warmup(model.pipe, run, min_psnr=self.min_psnr, search_seconds=self.search_seconds)

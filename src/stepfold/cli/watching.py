@@ -38,6 +38,10 @@ def schedulers(pipe: Any) -> set[Any]:
     return {part for _, part in parts(pipe) if isinstance(part, diffusers.SchedulerMixin) and hasattr(part, "step")}
 
 
+def is_denoiser(name: str, model: torch.nn.Module) -> bool:
+    return name in ("unet", "transformer") or "timestep" in inspect.signature(model.forward).parameters
+
+
 class Watch:
     def __init__(self, pipe: Any, name: str, dtype: str) -> None:
         self._name, self._dtype = name, dtype
@@ -94,18 +98,21 @@ class Watch:
         return step(*args, **kwargs)
 
     def _finish(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Look at a picture's numbers before they are clamped and rounded to bytes."""
+        self.check(next(iter((*args, *kwargs.values()))))
+        return convert(*args, **kwargs)
+
+    def check(self, result: Any) -> None:
+        """Look at a result's numbers before they are clamped and rounded."""
         if not all(self._finite):
             raise self._failure("denoiser")
-        if not torch.as_tensor(next(iter((*args, *kwargs.values())))).isfinite().all():
+        if not torch.as_tensor(result).isfinite().all():
             raise self._failure("last step or its decoder")
-        return convert(*args, **kwargs)
 
     def _failure(self, part: str) -> StepfoldError:
         remedy = "lower --guidance and any LoRA's strength, or check the model's files"
         if self._dtype == "float16":
             remedy = "float16 overflows in some models, so use --dtype bfloat16 or float32"
-        return StepfoldError(f"{self._name} gave NaN or infinite numbers in its {part}, and no picture; {remedy}")
+        return StepfoldError(f"{self._name} gave NaN or infinite numbers in its {part}, and no result; {remedy}")
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -8,29 +8,12 @@ import diffusers
 import pytest
 import torch
 from commands import on_engines, original, same, stepfold
-from model_files import CLIP, load, original_layout, refusal, renamed
+from model_files import CLIP, assert_equal, load, modules, original_layout, refusal, renamed, tune, unpack_all
 from more_pipelines import PIPELINES
 from safetensors.torch import load_file, save_file
 
 FILE, UNET, MARK = "tuned.safetensors", "model.diffusion_model.", torch.tensor([])
 VALUE = f"{UNET}middle_block.1.transformer_blocks.0.attn1.to_v"
-
-
-def modules(pipe):
-    return {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
-
-
-def tune(*parts):
-    for part in parts:
-        for parameter in part.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.01)
-
-
-def assert_equal(loaded, pipe):
-    assert modules(loaded).keys() == modules(pipe).keys()
-    for name, part in modules(pipe).items():
-        torch.testing.assert_close(modules(loaded)[name].state_dict(), part.state_dict(), rtol=0, atol=0)
-        assert not modules(loaded)[name].training
 
 
 def only(weights, *prefixes):
@@ -150,7 +133,9 @@ def test_scales_are_applied(folder, pipe, ending, shape):
             f"{layer}.comfy_quant": note,
         }
     save_file(weights | {f"{UNET}scaled_fp8": MARK}, FILE)
-    assert_equal(load(FILE, "--base", folder), pipe)
+    loaded = load(FILE, "--base", folder)
+    assert unpack_all(loaded) == 2
+    assert_equal(loaded, pipe)
 
 
 @pytest.mark.parametrize(

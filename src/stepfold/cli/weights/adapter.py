@@ -46,7 +46,8 @@ class Patch:
 
     @property
     def is_low_rank(self) -> bool:
-        return self.tensors.keys() - {"alpha"} == {"up", "down"}
+        """Tell whether its change of the weight is a plain LoRA."""
+        return self.tensors.keys() - {"alpha", "diff_bias", "up_bias"} == {"up", "down"}
 
     @property
     def rank(self) -> int | None:

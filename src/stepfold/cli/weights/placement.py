@@ -15,6 +15,7 @@ _ENCODERS = {
     "text_encoder": "lora_te|lora_te1|te|te1|text_encoders_clip_l_transformer",
     "text_encoder_2": "lora_te2|te2|text_encoders_clip_g_transformer",
     "text_encoder_3": "lora_te3|te3|text_encoders_t5xxl_transformer",
+    "text_conditioner": "lora_unet_llm_adapter",
 }
 # Where versions of the libraries differ, once dots are underscores.
 _RESPELLINGS = {
@@ -26,7 +27,8 @@ _RESPELLINGS = {
 
 _QKV, _ADDED = ["to_q", "to_k", "to_v"], ["add_q_proj", "add_k_proj", "add_v_proj"]
 _JOINT, _DOUBLE, _SINGLE = r"joint_blocks_(\d+)_", r"double_blocks_(\d+)_", r"single_blocks_(\d+)_"
-# What diffusers' converters lack: SD 3's original names, and some of Flux's. Rows go to a block's layers in this order.
+# What diffusers' converters lack: SD 3's original names, some of Flux's, and Anima's as kohya's scripts write them.
+# Rows go to a block's layers in this order.
 _ORIGINALS = {
     _JOINT + "x_block_(attn2?)_qkv": [rf"\2_{name}" for name in _QKV],
     _JOINT + "x_block_(attn2?)_proj": [r"\2_to_out"],
@@ -42,6 +44,15 @@ _ORIGINALS = {
     _DOUBLE + "txt_attn_norm_(q|k)(?:uery|ey)_norm": [r"attn_norm_added_\2"],
     _SINGLE + "norm_(q|k)(?:uery|ey)_norm": [r"attn_norm_\2"],
     _SINGLE + "linear1": [*(f"attn_{name}" for name in _QKV), "proj_mlp"],
+    r"blocks_(\d+)_self_attn_([qkv])_proj": [r"attn1_to_\2"],
+    r"blocks_(\d+)_cross_attn_([qkv])_proj": [r"attn2_to_\2"],
+    r"blocks_(\d+)_self_attn_output_proj": ["attn1_to_out"],
+    r"blocks_(\d+)_cross_attn_output_proj": ["attn2_to_out"],
+    r"blocks_(\d+)_mlp_layer1": ["ff_net_0_proj"],
+    r"blocks_(\d+)_mlp_layer2": ["ff_net_2"],
+    r"blocks_(\d+)_adaln_modulation_self_attn_([12])": [r"norm1_linear_\2"],
+    r"blocks_(\d+)_adaln_modulation_cross_attn_([12])": [r"norm2_linear_\2"],
+    r"blocks_(\d+)_adaln_modulation_mlp_([12])": [r"norm3_linear_\2"],
 }
 
 
@@ -70,11 +81,13 @@ class Place(NamedTuple):
 class Layers:
     """Made before any LoRA is added, since that renames the layers."""
 
-    def __init__(self, pipe: Any) -> None:
+    def __init__(self, pipe: Any, only: str | None = None) -> None:
+        """With `only`, that part is taken for the denoiser, and there is no other."""
         self._pipe, self._named = pipe, dict[str, Layer]()
         parts = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
+        parts = {only: parts[only]} if only else parts
         prefixes = {name: [name, *_ENCODERS.get(name, name).split("|")] for name in parts}
-        prefixes["unet" if "unet" in parts else "transformer"] = [*_DENOISER.split("|"), ""]
+        prefixes[only or ("unet" if "unet" in parts else "transformer")] = [*_DENOISER.split("|"), ""]
         for name, part in parts.items():
             if name != "text_encoder_3" and "T5" in type(part).__name__:  # Trainers call T5 the third in any model.
                 prefixes[name] += _ENCODERS["text_encoder_3"].split("|")
@@ -128,9 +141,13 @@ class Layers:
                 yield result[0] if isinstance(result, tuple) else result
 
 
+def reads_its_layers(module: nn.Module) -> bool:
+    """Tell whether a module hands its layers' weights to torch's attention, and never calls them."""
+    return "multi_head_attention_forward" in getattr(getattr(module.forward, "__code__", None), "co_names", ())
+
+
 def _takes_peft(part: nn.Module, path: str) -> bool:
-    code = getattr(part.get_submodule(path.rpartition(".")[0]).forward, "__code__", None)
-    is_read = "multi_head_attention_forward" in getattr(code, "co_names", ())
+    is_read = reads_its_layers(part.get_submodule(path.rpartition(".")[0]))
     return isinstance(part.get_submodule(path), nn.Linear | nn.Conv2d) and not is_read
 
 

@@ -30,3 +30,20 @@ def folder(saved, family, tmp_path, monkeypatch):
 @pytest.fixture
 def pipe(folder):
     return diffusers.DiffusionPipeline.from_pretrained(folder)
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Have the command load a tiny pipeline."""
+
+    def build(family):
+        pipe = PIPELINES[family]()[0] if isinstance(family, str) else family
+        monkeypatch.setattr("stepfold.cli.model.load_pipeline", lambda _: pipe)
+        return pipe
+
+    return build
+
+
+@pytest.fixture
+def unaccelerated(monkeypatch):
+    monkeypatch.setattr("stepfold.api.accelerate", lambda *_, **__: None)
