@@ -59,7 +59,7 @@ def checked(kernel: Any) -> Any:
         if seen is not None and key not in seen:
             seen.add(key)
             actual, expected = sample(result, *args, **kwargs)
-            check([actual], [expected], LIMITS[torch.bfloat16 if kwargs.get("pairs") else torch.float32])
+            check([actual.float()], [expected], LIMITS[torch.bfloat16 if kwargs.get("pairs") else actual.dtype])
         return result
 
     return run

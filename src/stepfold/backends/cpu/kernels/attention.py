@@ -28,6 +28,7 @@ from stepfold.backends.cpu.kernels.simd import (
     pair_along,
     prefetch,
     read,
+    rough_exp,
     splat,
     store,
     transpose,
@@ -176,17 +177,21 @@ def _soften(scores: int, count: int, biases: int, counts: int, peak: int, sums: 
     new = maximum(even, odd)
     shrink, total = exp(old - new), peak + PANEL
     running = load(total) * shrink
-    for j in range(0, count, 2):
-        first, second = exp(load(scores + j * PANEL) + splat(read(biases + j)) - new), splat(0)
-        running = fma(first, splat(read(counts + j)), running)
-        if j + 1 < count:
-            second = exp(load(scores + (j + 1) * PANEL) + splat(read(biases + j + 1)) - new)
-            running = fma(second, splat(read(counts + j + 1)), running)
-        if pairs:
+    if pairs:
+        other = splat(0)
+        for j in range(0, count, 2):
+            first, second = rough_exp(load(scores + j * PANEL) + splat(read(biases + j)) - new), splat(0)
+            running = fma(first, splat(read(counts + j)), running)
+            if j + 1 < count:
+                second = rough_exp(load(scores + (j + 1) * PANEL) + splat(read(biases + j + 1)) - new)
+                other = fma(second, splat(read(counts + j + 1)), other)
             store(scores + j * (PANEL // 2), pair_across(first, second))
-        else:
-            store(scores + j * PANEL, first)
-            store(scores + (j + 1) * PANEL, second)
+        running = running + other
+    else:
+        for j in range(count):
+            weight = exp(load(scores + j * PANEL) + splat(read(biases + j)) - new)
+            running = fma(weight, splat(read(counts + j)), running)
+            store(scores + j * PANEL, weight)
     store(peak, new)
     store(total, running)
     for d in range(width):
@@ -226,7 +231,9 @@ def _attend(begin: int, end: int, context: int) -> None:
         vectors = (count + LANES - 1) // LANES
         for j in range(0, depth * PANEL if count < PANEL else 0, LANES):
             store(panel + j, splat(0))
-        _copy_transposed(q[0] + n * q[1] + head * q[2] + first * q[3], q[3], panel, PANEL, count, depth)
+        source = q[0] + n * q[1] + head * q[2] + first * q[3]
+        target = out + ((n * queries + first) * heads + head) * width
+        _copy_transposed(source, q[3], panel, PANEL, count, depth)
         for j in range(0, depth * PANEL, LANES):
             store(panel + j, load(panel + j) * splat(unbits(scale)))
         if pairs:
@@ -241,6 +248,11 @@ def _attend(begin: int, end: int, context: int) -> None:
             invoke(product, length, vectors, row, kept_keys + start * row, row, 1, panel, PANEL, scores, 0, 0)
             for j in range(0, vectors * LANES, LANES):
                 _soften(scores + j, length, biases + start, counts + start, peaks + j, sums + j, summed, pairs)
+                # Meanwhile fetch a share of the next queries, and of the rows that the results will go to.
+                for i in range(j + LANES * start // kept, j + LANES * (start + length) // kept):
+                    for d in range(0, max(depth, width), LINE):
+                        prefetch(source + (PANEL + i) * q[3] + d)
+                        prefetch(target + i * heads * width + d)
             values = kept_values + (start >> pairs) * width
             invoke(product, width, vectors, length + pairs >> pairs, values, 1, width, scores, PANEL, sums, start, 0)
 
@@ -249,4 +261,4 @@ def _attend(begin: int, end: int, context: int) -> None:
             inverse = splat(1) / maximum(splat(0.5), load(totals + j))
             for place in range(sums + j, sums + width * PANEL, PANEL):
                 store(place, load(place) * inverse)
-        _copy_transposed(sums, PANEL, out + ((n * queries + first) * heads + head) * width, heads * width, width, count)
+        _copy_transposed(sums, PANEL, target, heads * width, width, count)

@@ -50,6 +50,11 @@ def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
     return tensor
 
 
+def result(shape: Sequence[int], rounded: bool) -> Tensor:
+    """Return an uninitialised tensor, in bfloat16 if `rounded`. Its width is then even."""
+    return empty((*shape[:-1], shape[-1] // 2)).view(torch.bfloat16) if rounded else empty(shape)
+
+
 def trim(generous: bool) -> None:
     """Give idle blocks back to the system, the largest first."""
     _release(_IDLE_FLOATS if generous else _IDLE_FLOATS // 8)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels.launch import at
-from stepfold.backends.cpu.kernels.product import ACTIVATIONS
+from stepfold.backends.cpu.kernels.product import ACTIVATIONS, AS_PAIRS
 from stepfold.base.tensors import address
 
 
@@ -27,7 +27,8 @@ def describe(
     out: Tensor, bias: Tensor | None, activation: str, factor: Tensor | None, addend: Tensor | None
 ) -> tuple[list[int], list[Tensor]]:
     """Return the arguments, and the tensors that must stay alive during the launch. `out` is contiguous."""
-    arguments, alive = [at(out), out.shape[-1], at(bias), ACTIVATIONS.index(activation)], []
+    code = ACTIVATIONS.index(activation) + AS_PAIRS * (out.dtype is torch.bfloat16)
+    arguments, alive = [at(out), out.shape[-1], at(bias), code], []
     for operand in (factor, addend):
         if operand is None:
             arguments += (0, 0, 1)

@@ -19,21 +19,24 @@ def layer_norm(
     activation: str = "none",
     factor: Tensor | None = None,
     addend: Tensor | None = None,
+    rounded: bool = False,
 ) -> Tensor:
-    """The width is a multiple of LANES."""
-    (source, spacing), out, width = as_rows(x), buffers.empty(x.shape), x.shape[-1]
+    """The width is a multiple of LANES. A `rounded` result is bfloat16."""
+    (source, spacing), out, width = as_rows(x), buffers.result(x.shape, rounded), x.shape[-1]
+    scratch = buffers.empty((threads := threads_for(x), width + 2 * LANES))
     epilogue, _alive = describe(out, bias, activation, factor, addend)
-    _layer_norm(threads_for(x), at(source), spacing, x.numel() // width, width, at(weight), bits(epsilon), *epilogue)
+    operands = (at(source), spacing, x.numel() // width, width, at(weight), bits(epsilon), at(scratch))
+    _layer_norm(threads, *operands, *epilogue)
     return out
 
 
 @Kernel
 def _layer_norm(begin: int, end: int, context: int) -> None:
-    threads, x, spacing, rows, width, weight, epsilon = unpack(context, 0, 7)
-    epilogue = unpack(context, 7, 10)
-    share = 1 / width
+    threads, x, spacing, rows, width, weight, epsilon, scratch = unpack(context, 0, 8)
+    epilogue = unpack(context, 8, 10)
+    share, target = 1 / width, scratch + begin * (width + 2 * LANES)
     for row in range(rows * begin // threads, rows * end // threads):
-        source, target = x + row * spacing, epilogue[0] + row * width
+        source = x + row * spacing
         odd, rest, squares = width // LANES % 2, splat(0), splat(0)
         total = load(source) if odd else splat(0)
         for c in range(odd * LANES, width, 2 * LANES):  # In pairs, which halves the chain of additions.

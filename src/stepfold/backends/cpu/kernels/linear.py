@@ -54,7 +54,7 @@ def suits_strassen(rows: int, depth: int, width: int, span: int = LANES) -> bool
 
 def to_pairs(x: Tensor) -> Tensor:
     """Round a layer's input to bfloat16."""
-    return buffers.empty((*x.shape[:-1], x.shape[-1] // 2)).view(torch.bfloat16).copy_(x)
+    return buffers.result(x.shape, True).copy_(x)
 
 
 def linear(
@@ -68,18 +68,19 @@ def linear(
     halve: bool = False,
     packing: Packing | None = None,
     scale: Tensor | None = None,
+    rounded: bool = False,
 ) -> Tensor:
     """`weight` is in panels, or is read where it lies: see `reader.locate`. `width` is a multiple of LANES.
 
-    The result is fp32. So is `x`, or else it is bfloat16, as the weight's values then are, and the two are multiplied
-    as pairs. `halve` asks for Strassen's method, on an fp32 product that suits it.
+    `x` is fp32, or else it is bfloat16, as the weight's values then are, and the two are multiplied as pairs. The
+    result is fp32 unless it is `rounded` to bfloat16. `halve` asks for Strassen's method, on fp32 that suits it.
     """
     pairs, threads = x.dtype is torch.bfloat16, torch.get_num_threads()
     source, spacing = as_rows(x)
     depth, rows = x.shape[-1] >> pairs, x.numel() // x.shape[-1]
     place, _kept = locate(weight, packing, scale, pairs)
     blocks, share = _schedule(rows, depth, width, not place[0], halve, threads)
-    out, scratch = buffers.empty((*x.shape[:-1], width)), buffers.empty((threads * share,))
+    out, scratch = buffers.result((*x.shape[:-1], width), rounded), buffers.empty((threads * share,))
     epilogue, _alive = describe(out, bias, activation, factor, addend)
     operands = (at(source), spacing >> pairs, multiplier(pairs).compile(), halve)
     _linear(threads, rows, width, depth, *operands, blocks, at(scratch), share, *epilogue, *place)

@@ -27,10 +27,12 @@ from stepfold.backends.cpu.kernels.simd import (
     prefetch,
     splat,
     store,
+    store_pairs,
     transpose,
 )
 
 ACTIVATIONS = ("none", "silu", "gelu_tanh", "gelu", "relu")
+AS_PAIRS = 8  # is added to an activation's index, for a result in bfloat16
 LINE = 16  # floats in a cache line
 
 
@@ -171,10 +173,11 @@ def finish(source: int, row: int, count: int, column: int, vectors: int, epilogu
     A factor or addend has one row for every `group` rows of the result. An address of 0 stands for none.
     """
     out, out_row, bias, activation, factor, factor_row, factor_group, addend, addend_row, addend_group = epilogue
+    pairs, activation = activation // AS_PAIRS, activation % AS_PAIRS
     for i in range(row, row + count):
         factors = factor + (i if factor_group == 1 else i // factor_group) * factor_row + column
         addends = addend + (i if addend_group == 1 else i // addend_group) * addend_row + column
-        target = out + i * out_row + column
+        target = out + (i * out_row + column >> pairs)
         for j in range(0, vectors * LANES, LANES):
             value = load(source + j)
             if bias:
@@ -189,17 +192,22 @@ def finish(source: int, row: int, count: int, column: int, vectors: int, epilogu
                 value = value * load(factors + j)
             if addend:
                 value = value + load(addends + j)
-            store(target + j, maximum(splat(0), value) if activation == 4 else value)
+            if activation == 4:
+                value = maximum(splat(0), value)
+            if pairs:
+                store_pairs(target + (j >> 1), value)
+            else:
+                store(target + j, value)
         source += PANEL
 
 
 @helper
 def expect_rows(row: int, count: int, column: int, epilogue: tuple[int, ...]) -> None:
     """Start fetching what `finish` will touch. Its rows are too far apart for the processor to foresee."""
-    out, out_row, _, _, factor, factor_row, factor_group, addend, addend_row, addend_group = epilogue
+    out, out_row, _, activation, factor, factor_row, factor_group, addend, addend_row, addend_group = epilogue
     for i in range(row, row + count):
         for j in range(column, column + PANEL, LINE):
-            prefetch(out + i * out_row + j)
+            prefetch(out + (i * out_row + j >> activation // AS_PAIRS))
             if factor and factor_group == 1:
                 prefetch(factor + i * factor_row + j)
             if addend and addend_group == 1:

@@ -84,6 +84,12 @@ class Emitter:
     def call(self, name: str, *values: Any) -> Any:
         return self.intrinsic(f"{name}.v{LANES}f32", VECTOR, *values)
 
+    def series(self, coefficients: Sequence[float], x: Any) -> Any:
+        total = self.splat(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            total = self.fma(total, x, self.splat(coefficient))
+        return total
+
     def intrinsic(self, name: str, result: Any, *values: Any) -> Any:
         signature = ir.FunctionType(result, [value.type for value in values])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), values)
@@ -251,9 +257,7 @@ def exp(emit: Emitter, x: Any) -> Any:
     power = builder.fsub(shifted, magic)
     rest = emit.fma(power, emit.splat(-_LN2_HIGH), held)
     rest = emit.fma(power, emit.splat(_LN2_HIGH - math.log(2)), rest)
-    series = emit.splat(_EXP_SERIES[-1])
-    for coefficient in _EXP_SERIES[-2::-1]:
-        series = emit.fma(series, rest, emit.splat(coefficient))
+    series = emit.series(_EXP_SERIES, rest)
     scale = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS([23] * LANES)), VECTOR)
     return emit.choose("<", x, emit.splat(_EXP_LOWEST), emit.splat(0), builder.fmul(series, scale))
 
@@ -266,9 +270,10 @@ def transpose(emit: Emitter, source: Any, source_step: Any, target: Any, target_
         emit.store(emit.offset(target, target_step, i), row)
 
 
+# Without MULTIPLIES_PAIRS, the next four compile but mean nothing.
 @instruction(vector, vector, vector)
 def pair_across(emit: Emitter, first: Any, second: Any) -> Any:
-    """Make a pair of each lane's two values. Without MULTIPLIES_PAIRS, this and the next compile but mean nothing."""
+    """Make a pair of each lane's two values."""
     return emit.pairs(first, second, INTERLEAVED) if MULTIPLIES_PAIRS else first
 
 
@@ -276,6 +281,31 @@ def pair_across(emit: Emitter, first: Any, second: Any) -> Any:
 def pair_along(emit: Emitter, first: Any, second: Any) -> Any:
     """Make pairs of the neighbouring values in two consecutive vectors."""
     return emit.pairs(first, second, range(2 * LANES)) if MULTIPLIES_PAIRS else first
+
+
+@instruction(types.void, types.int64, vector)
+def store_pairs(emit: Emitter, address: Any, value: Any) -> None:
+    """Round a vector to bfloat16, and store it in the place of half as many floats."""
+    if MULTIPLIES_PAIRS:
+        builder, kind = emit.builder, ir.VectorType(FLOAT, LANES // 2)
+        pairs = emit.pairs(value, value, range(2 * LANES))
+        half = builder.shuffle_vector(pairs, pairs, ir.VectorType(INT32, LANES // 2)(list(range(LANES // 2))))
+        builder.store(half, builder.bitcast(emit.pointer(address), kind.as_pointer()), align=4)
+
+
+_ROUGH_SERIES = Chebyshev.interpolate(np.exp2, 3, [0, 1]).convert(kind=Polynomial).coef
+
+
+@instruction(vector, vector)
+def rough_exp(emit: Emitter, x: Any) -> Any:
+    """It is good to 1e-4, for a value that is about to become half of a pair."""
+    if not MULTIPLIES_PAIRS:
+        return x
+    power, unmasked = emit.builder.fmul(x, emit.splat(1 / math.log(2))), (VECTOR(None), ir.IntType(16)(-1), INT32(4))
+    fraction = emit.intrinsic("x86.avx512.mask.reduce.ps.512", VECTOR, power, INT32(9), *unmasked)  # above the floor
+    return emit.intrinsic(
+        "x86.avx512.mask.scalef.ps.512", VECTOR, emit.series(_ROUGH_SERIES, fraction), power, *unmasked
+    )
 
 
 def _define(function: Any, name: str) -> None:

@@ -1,7 +1,7 @@
 """Do the elementwise work that follows a kernel as the kernel writes its result: activation, then gate, then residual.
 
-A ReLU comes after those instead. Each step must be the only reader of the one before, and its other operand must
-broadcast by whole rows.
+A ReLU comes after those instead, and rounding to bfloat16 comes last. Each step must be the only reader of the one
+before, and its other operand must broadcast by whole rows.
 """
 
 import operator
@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels.convolution import convolve
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
-from stepfold.backends.cpu.kernels.linear import linear
+from stepfold.backends.cpu.kernels.linear import linear, to_pairs
 from stepfold.backends.cpu.kernels.narrow import narrow_linear
 from stepfold.backends.cpu.kernels.video import convolve_frames
 from stepfold.backends.cpu.lowering.halves import as_stored
@@ -69,6 +69,9 @@ def fuse_epilogues(graph: Graph) -> int:
             count += _absorb(node, name, _activation(reader) if name == "activation" else _operand(node, reader, name))
         if "activation" not in node.kwargs and calls(_only_reader(node), aten.relu.default):
             count += _absorb(node, "activation", "relu")
+        if calls(node, linear, layer_norm) and calls(_only_reader(node), to_pairs):
+            node.meta["spec"] = spec(_only_reader(node))
+            count += _absorb(node, "rounded", True)
     return count
 
 

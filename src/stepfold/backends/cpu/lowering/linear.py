@@ -63,9 +63,7 @@ def lower_linears(graph: Graph, layers: list[Layer], strassen: bool) -> int:
         if not forms:
             continue
         if way.pairs and x not in paired:
-            like = replace(spec(x), dtype=torch.bfloat16)
-            rounded = is_widening(x) and spec(x.args[0]) == like
-            paired[x] = x.args[0] if rounded else emit(node, to_pairs, x, like=like)
+            paired[x] = _rounded(node, x)
         operands = paired[x] if way.pairs else x, weight.args[0] if place else weight
         like = spec(node).reshaped(*spec(node).shape[:-1], width)
         kernel = emit(node, linear, *operands, dense(node, padded(node, bias, [width])), width, like=like, **place)
@@ -73,6 +71,17 @@ def lower_linears(graph: Graph, layers: list[Layer], strassen: bool) -> int:
         substitute(node, trimmed(node, kernel, -1))
         count += 1
     return count
+
+
+def _rounded(before: Node, x: Any) -> Node:
+    """Round an input to bfloat16 as early as can be: before its pieces are joined, or before it was widened."""
+    like = replace(spec(x), dtype=torch.bfloat16)
+    if is_widening(x) and spec(x.args[0]) == like:
+        return x.args[0]  # type: ignore[no-any-return]
+    pieces = x.args[0] if calls(x, aten.cat.default) and len(x.users) == 1 else ()
+    if pieces and is_plain(*pieces) and not any(spec(piece).shape[-1] % 2 for piece in pieces):
+        return emit(before, x.target, [_rounded(before, item) for item in pieces], *x.args[1:], like=like, **x.kwargs)
+    return emit(before, to_pairs, x, like=like)
 
 
 def _encoding(weight: Any, pairs: bool) -> tuple[Encoding, dict[str, Any]]:
