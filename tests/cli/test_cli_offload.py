@@ -47,3 +47,10 @@ def test_a_model_that_has_no_such_groups(use):
     use("hunyuan_dit")
     with pytest.raises(UsageError, match="give --offload model"):
         model("a/b --offload block")
+
+
+@pytest.mark.slow
+def test_a_backend_that_cannot_stream_is_not_passed_over_in_silence(use, capsys):
+    use("flux")
+    stepfold(f"generate a/b {SMALL} --offload block --backend onnxruntime --count 2")
+    assert capsys.readouterr().err.count("transformer ran on torch, not onnxruntime") == 1

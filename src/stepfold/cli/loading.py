@@ -188,8 +188,8 @@ def _check_second_denoiser(recipe: Recipe, exists: bool) -> None:
 
 
 def _read(source: Source, recipe: Recipe) -> Checkpoint:
-    with _loading(source):  # An exported file holds ordinary weights.
-        return Checkpoint(source, getattr(torch, recipe.dtype), keep_packed=recipe.command != "export")
+    with _loading(source):
+        return Checkpoint(source, getattr(torch, recipe.dtype), recipe.keep_packed)
 
 
 def _parts(

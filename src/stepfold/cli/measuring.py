@@ -52,6 +52,7 @@ def measure(model: Model, recipe: Recipe, speed: Speed, runs: int) -> Row:
         row.report = api.report(model.pipe)
         row.report.lossy = lossy = row.report.lossy or warmed.lossy
         notes = [f"{stage.name} ran the original code: {stage.reason}" for stage in row.report.stages if stage.reason]
+        notes += speed.displaced(row.report)
         row.note = "; ".join(notes + ([f"the exact plan ran: {lossy.reason}"] if lossy and lossy.reason else []))
     except StepfoldError as error:
         row = Row(name, note=str(error))

@@ -35,7 +35,7 @@ class Painter:
         if task.compared and not work.is_blocked:
             with standing_aside():
                 original = self._model.make(task.prompt, task.seed)
-        notes, self._notes[:] = self._notes[:], []
+        notes, self._notes[:] = self._notes + self._speed.displaced(self.report()), []
         return Result(task, work, original, notes)
 
     def report(self) -> Report:

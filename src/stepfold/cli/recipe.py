@@ -54,6 +54,7 @@ class Recipe:
     dtype: str
     offload: str | None
     tile_vae: bool
+    keep_packed: bool  # whether GGUF and fp8 weights stay so
     prompts: list[str | None]
     settings: dict[str, Any]  # those that were given, by option
     photos: dict[str, Image]  # likewise, as the options that say how to read them have made them
@@ -83,6 +84,7 @@ class Recipe:
             arguments.dtype,
             given.get("offload"),
             arguments.tile_vae,
+            _can_keep_packed(arguments),
             [*read_prompts(arguments.prompts)] if arguments.prompts else [arguments.prompt],
             {option: given[option] for option in _SETTINGS if option in given},
             _read_photos(arguments),
@@ -98,6 +100,14 @@ class Recipe:
         pictures = [*self.photos.items(), *enumerate(self.references)]
         photos = {name: (item.size, hashlib.sha256(item.tobytes()).digest()) for name, item in pictures}
         return sources, loras, self.dtype, self.settings | ({"tile_vae": True} if self.tile_vae else {}), photos
+
+
+def _can_keep_packed(arguments: argparse.Namespace) -> bool:
+    """Only the torch backend runs packed weights, and an exported file holds ordinary ones."""
+    if arguments.command == "export":
+        return False
+    named = [arguments.backend] if arguments.command == "generate" else arguments.backend or ["auto"]
+    return not {"auto", "torch"}.isdisjoint(named)
 
 
 def _find_files(arguments: argparse.Namespace) -> list[tuple[str, Source]]:

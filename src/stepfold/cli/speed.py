@@ -37,6 +37,12 @@ class Speed:
             model.pipe, backend=self.backend, cache_dir=self.cache_dir, memory=self.memory, progress=progress
         )
 
+    def displaced(self, report: Report) -> list[str]:
+        """Return a line for each stage that the backend which was named has left to the torch backend."""
+        moved = [stage for stage in report.stages if stage.backend == "torch" != self.backend]
+        reasons = {stage.name: stage.trials.get(f"step: {self.backend}") for stage in moved}
+        return [f"{name} ran on torch, not {self.backend}: {reason}" for name, reason in reasons.items() if reason]
+
     def warm_up(self, model: Model, prompts: list[str | None]) -> Report:
         def run(seed: int) -> object:
             return model.make(prompts[seed % len(prompts)], seed).arrays()

@@ -183,6 +183,10 @@ def test_only_the_layers_whose_whole_weights_change_are_widened(weights, capsys,
     assert_equal(packed, wide, 1e-3)
 
 
+def test_another_backend_gets_ordinary_weights(weights):
+    assert not unpack_all(load(write("fp8", weights), "--base", "base", "--backend", "onnxruntime"))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_whatever_a_converter_does_gives_the_same_numbers(seed):
     torch.manual_seed(seed)
