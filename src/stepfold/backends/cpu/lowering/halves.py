@@ -46,9 +46,8 @@ def _kernels_gain(graph: Graph) -> bool:
     if torch.cpu._is_amx_tile_supported() or not (MULTIPLIES_PAIRS and kernels.supported()):
         return False
     work = {node: flops(node) for node in graph.nodes if is_tensor(node) and spec(node).dtype is torch.bfloat16}
-    return 2 * sum(amount for node, amount in work.items() if _has_kernel(node)) > max(
-        sum(work.values()), 2 * MIN_FLOPS
-    )
+    covered = sum(amount for node, amount in work.items() if _has_kernel(node))
+    return covered >= MIN_FLOPS and 2 * covered > sum(work.values())
 
 
 def _has_kernel(node: Node) -> bool:
@@ -74,10 +73,8 @@ def as_stored(weight: Node) -> tuple[Any, bool]:
     """Return an fp32 weight before it was widened, if it was, and whether its layer may multiply pairs."""
     if is_widening(weight):
         return weight.args[0], may_pair(weight) and spec(weight.all_input_nodes[0]).dtype is torch.bfloat16
-    inputs = weight.all_input_nodes
-    if (is_view(weight) or calls(weight, aten.cat.default, aten.constant_pad_nd.default)) and all(
-        map(is_tensor, inputs)
-    ):
+    inputs, rearranges = weight.all_input_nodes, calls(weight, aten.cat.default, aten.constant_pad_nd.default)
+    if (rearranges or is_view(weight)) and all(map(is_tensor, inputs)):
         found = {item: as_stored(item) for item in inputs}
         (dtype, pairs), *others = {(spec(item).dtype, pairs) for item, pairs in found.values()}
         if dtype in HALVES and not others:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from stepfold.backends.cpu.kernels.decoding import Encoding
 from stepfold.backends.cpu.kernels.linear import (
     BLOCK_ROWS,
     linear,
@@ -16,7 +17,7 @@ from stepfold.backends.cpu.kernels.linear import (
     suits_strassen,
     to_pairs,
 )
-from stepfold.backends.cpu.kernels.reader import FLOATS, Encoding
+from stepfold.backends.cpu.kernels.reader import FLOATS
 from stepfold.backends.cpu.kernels.simd import LANES, PANEL
 from stepfold.backends.cpu.lowering.halves import as_stored, is_widening
 from stepfold.backends.cpu.lowering.layers import (
@@ -96,19 +97,19 @@ def _encoding(weight: Any, pairs: bool) -> tuple[Encoding, dict[str, Any]]:
 
 def _forms(way: Encoding, rows: int, inputs: int, width: int, keeps: bool, strassen: bool) -> Iterator[Form]:
     """Only a weight that may be kept can be put in panels."""
-    depth, plain = inputs >> way.pairs, []
-    if keeps:
-        plain.append(
-            (Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), depth, PANEL)), LANES, inputs)
-        )
-    if way.dtype in FLOATS and inputs % way.span == 0:
-        passes = -(-rows // BLOCK_ROWS[False])
-        plain.append((Form(passes * width * inputs * way.dtype.itemsize * BYTE, {}), way.span, _STRASSEN_DEPTH))
-    for form, span, deepest in plain:
+
+    def with_strassen(form: Form, suits: bool) -> Iterator[Form]:
         yield form
-        if strassen and not way.pairs and suits_strassen(rows, inputs, width, span) and inputs <= deepest:
+        if strassen and suits and not way.pairs:
             gain = _STRASSEN_GAIN * rows * inputs * width / LANES
             yield replace(form, cost=form.cost - gain, settings={"halve": True}, labels=("strassen",))
+
+    if keeps:
+        form = Form(0, {}, (), (pack_pairs if way.pairs else pack,), (-(-width // PANEL), inputs >> way.pairs, PANEL))
+        yield from with_strassen(form, suits_strassen(rows, inputs, width))
+    if way.dtype in FLOATS and inputs % way.span == 0:
+        form = Form(-(-rows // BLOCK_ROWS[False]) * width * inputs * way.dtype.itemsize * BYTE, {})
+        yield from with_strassen(form, suits_strassen(rows, inputs, width, way.span) and inputs <= _STRASSEN_DEPTH)
 
 
 def lower_kept_products(graph: Graph) -> int:
