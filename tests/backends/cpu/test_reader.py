@@ -9,6 +9,7 @@ from packing import packed
 from torch.nn import functional as F
 
 from stepfold.backends.cpu import kernels
+from stepfold.backends.cpu.kernels.epilogue import aligned
 from stepfold.backends.cpu.kernels.linear import linear, to_pairs
 from stepfold.backends.cpu.kernels.simd import MULTIPLIES_PAIRS
 from stepfold.graph.layouts import LAYOUTS
@@ -25,7 +26,7 @@ def as_read(given, pairs):
     return linear(x, data, None, -(-outputs // 16) * 16, packing=tuple(packing), scale=scale).t()[:outputs]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in LAYOUTS if "interleaved" not in kind])
+@pytest.mark.parametrize("kind", LAYOUTS)
 def test_every_layout(kind):
     given = packed(kind, 83, 768)
     assert torch.equal(as_read(given, False), unpack(*given))
@@ -71,3 +72,11 @@ def test_strassen_on_a_packed_weight(rows):
     actual, plain = (linear(x, data, None, 512, halve=halve, packing=tuple(packing)) for halve in (True, False))
     assert error(actual, F.linear(x, unpack(*given))) < 2e-6
     assert (actual != plain).any(0).all()
+
+
+def test_a_weight_and_a_bias_that_start_between_floats():
+    x, weight, bias = torch.randn(5, 64), torch.randn(32, 64), torch.randn(32)
+    odd = [
+        torch.frombuffer(bytearray(2) + item.numpy().tobytes(), dtype=item.dtype, offset=2) for item in (weight, bias)
+    ]
+    assert error(linear(x, odd[0].view(32, 64), aligned(odd[1]), 32), F.linear(x, weight, bias)) < 2e-6
