@@ -50,7 +50,7 @@ def locate(
     else:
         weight = weight.contiguous()
         return (0, 1, 0, at(weight), *[0] * (FIELDS - 4)), [weight]
-    scales = (0, 0, 0, 1)
+    scales: tuple[int, ...] = (0, 0, 0, 1)
     if scale is not None:
         scale = scale.to(way.compute).float().expand(outputs, -1)
         scales = (address(scale), *scale.stride(), inputs // scale.shape[1])

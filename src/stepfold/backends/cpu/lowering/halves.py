@@ -4,6 +4,7 @@ Where the processor multiplies bfloat16 pairs, the products of a bfloat16 graph 
 AMX, oneDNN's products are several times faster than these kernels, and the graph is left to it.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -78,8 +79,7 @@ def as_stored(weight: Node) -> tuple[Any, bool]:
         found = {item: as_stored(item) for item in inputs}
         (dtype, pairs), *others = {(spec(item).dtype, pairs) for item, pairs in found.values()}
         if dtype in HALVES and not others:
-            args, kwargs = map_arg((weight.args, weight.kwargs), lambda item: found[item][0])
-            return emit(weight, weight.target, *args, like=replace(spec(weight), dtype=dtype), **kwargs), pairs
+            return _retyped(weight, {item: stored for item, (stored, _) in found.items()}, dtype), pairs
     return weight, False
 
 
@@ -89,7 +89,11 @@ def narrow_remaining_products(graph: Graph) -> None:
         if may_pair(node) and flops(node) >= MIN_FLOPS and node.target is not _ATTENTION:
             narrow = {item: as_stored(item)[0] for item in node.all_input_nodes if is_tensor(item)}
             narrow = {item: cast(node, stored, torch.bfloat16) for item, stored in narrow.items()}
-            args, kwargs = map_arg((node.args, node.kwargs), lambda item, narrow=narrow: narrow.get(item, item))
-            result = emit(node, node.target, *args, like=replace(spec(node), dtype=torch.bfloat16), **kwargs)
-            substitute(node, cast(node, result, torch.float32))
+            substitute(node, cast(node, _retyped(node, narrow, torch.bfloat16), torch.float32))
     prune(graph)
+
+
+def _retyped(node: Any, inputs: Mapping[Node, Node], dtype: torch.dtype) -> Node:
+    """Insert the same operation on other inputs."""
+    args, kwargs = map_arg((node.args, node.kwargs), lambda item: inputs.get(item, item))
+    return emit(node, node.target, *args, like=replace(spec(node), dtype=dtype), **kwargs)

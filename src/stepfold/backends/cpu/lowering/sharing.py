@@ -39,9 +39,9 @@ def convolve_shared(x: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple
     return _once_if_equal(run, x, rest.get("norm"), rest.get("addend"))
 
 
-def attend_shared(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, pairs: bool) -> Tensor:
+def attend_shared(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **named: Any) -> Tensor:
     def run(*tensors: Any) -> Tensor:
-        return attend(*tensors, *rest, pairs=pairs).transpose(1, 2)
+        return attend(*tensors, *rest, **named).transpose(1, 2)
 
     mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
     return _once_if_equal(run, query, key, value, mask).transpose(1, 2)
