@@ -272,6 +272,16 @@ def test_a_streamed_request_costs_one_dry_run_and_no_check(server, weights):
         assert row["dry_calls"] - before["dry_calls"] == 1 + ("dense" in weights)
 
 
+@pytest.mark.parametrize(("family", "lora"), [("sd15", "a"), ("anima", "anima")])
+def test_a_model_that_is_loaded_less_and_less(server, family, lora):
+    def build(scene, fast):
+        return {"model": scene.lora(fast(scene.add("LoadPartly", model=scene.model, share=share)), lora)}
+
+    for share in (0.7, 0.01):  # noqa: B007
+        rows = compare(server, build, family=family, weights="float16")[1]
+        assert on_engines(rows["diffusion_model"]) and not any(row["eager_calls"] for row in rows.values())
+
+
 def test_engines_fetch_a_quarter_less(server):
     counts = []
     for accelerated, steps in ((True, 4), (False, 20), (True, 20)):

@@ -38,7 +38,7 @@ class Borrowing(Wrapper):
         # Custom nodes import it by name.
         modules, cast = {id(item): item for item in list(sys.modules.values())}, getattr(ops, _CAST, ABSENT)
         users = [item for item in modules.values() if getattr(item, "__dict__", {}).get(_CAST) is cast]
-        self._places = [
+        self._places: list[tuple[Any, str, Callable[..., Any]]] = [
             *((item, _CAST, self._cast) for item in users),
             (ops, "cast_modules_with_vbar", self._fetch_unseen),
             (ops, "fp8_linear", self._fp8_linear),
@@ -81,8 +81,8 @@ class Borrowing(Wrapper):
                 layer = self._borrow(CopyLender, layer, device) if device and is_away(layer, device) else layer
         return method.__func__(layer, *args, **kwargs)
 
-    def _borrow(self, *recipe: Any) -> nn.Module:
-        ticket = self._thread.tickets.get(recipe, partial(*recipe))
+    def _borrow(self, kind: Callable[..., Any], *settings: Any) -> nn.Module:
+        ticket = self._thread.tickets.get((kind, *settings), partial(kind, *settings))
         # The lent tensors are copies, so the loan needs no end.
         return lender_of(ticket).as_if_loaded(self._thread.recorder.borrow(ticket)[0])
 

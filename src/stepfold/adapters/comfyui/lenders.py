@@ -121,7 +121,8 @@ class CastLender(LayerLender):
 
     def __init__(self, layer: nn.Module, device: torch.device, cast: Callable[..., Any], types: Types | None) -> None:
         stored = {name: _stored_type(weight) for name, weight in weights_of(layer).items()}
-        self._cast, self._merges, self._types = cast, bool(types), types or Types(*map(stored.get, _NAMES))  # type: ignore[arg-type]
+        self._cast, self._merges = cast, types is not None
+        self._types = types or Types(stored.get("weight"), stored.get("bias"))
         super().__init__(layer, device)
 
     def _bring(self) -> tuple[dict[str, Tensor], Callable[[], None]]:
