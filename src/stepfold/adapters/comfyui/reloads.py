@@ -20,7 +20,7 @@ _LISTS = ("weight_function", "bias_function", "patches")
 
 class Reloads:
     def __init__(self, network: nn.Module) -> None:
-        self._known = [[layer, table, name, table[name]] for layer, table, name in _entries(network)]
+        self._known: list[list[Any]] = [[layer, table, name, table[name]] for layer, table, name in _entries(network)]
 
     def undo(self) -> None:
         for entry in [entry for entry in self._known if entry[1].get(entry[2]) is not entry[3]]:

@@ -52,7 +52,8 @@ class _Stage(Stage):
         fused = not on_cpu and options.backend in ("auto", "torch")
         self._standard, self._borrowing = StandardOperations(module, tally.retreats, fused=fused), Borrowing(module)
         self._network = Network(module, request.method, (self._standard, self._borrowing))
-        self._bystanders, self._reloads, self._unrounded = Bystanders(), Reloads(module), set[nn.Module]()
+        self._bystanders, self._unrounded = Bystanders(), set[nn.Module]()
+        self._reloads: Reloads | None = None
         super().__init__(self._network, "forward", tally.name, options)
         self.tally, self._layers = tally, list[Stage]()
         modest = replace(options, backend="torch", memory="low", skip=options.skip | {"reuse"})
@@ -64,6 +65,7 @@ class _Stage(Stage):
     def serve(self, request: Request, occasion: Occasion) -> Any:
         self.schedule = occasion.schedule
         if occasion.streamed:
+            self._reloads = self._reloads or Reloads(request.module)
             self._reloads.undo()
         return self._bystanders.set_aside(request).answer(self._network, self)
 
