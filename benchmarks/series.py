@@ -22,6 +22,7 @@ def _sizes(*pairs: tuple[int, int]) -> list[Change]:
 
 
 _LENGTHS = [{"prompt_tokens": count} for count in (21, 34, 12, 47, 27, 70)]
+_PICTURES = _sizes((192, 192), (192, 192), (192, 256), (224, 160))
 # Each is a workload, its steps, and what changes before each request.
 SERIES: dict[str, tuple[str, int, list[Change]]] = {
     "sizes": ("sd15", 4, _sizes((256, 256), (256, 256), (256, 320), (320, 256), (192, 256))),
@@ -29,6 +30,8 @@ SERIES: dict[str, tuple[str, int, list[Change]]] = {
     "loras": ("sd15", 20, [{"width": 256, "height": 256}, {"lora": 1}, {"lora": 2}]),
     "qwen": ("qwen", 20, _LENGTHS),
     "zimage": ("zimage", 20, _LENGTHS),
+    "packed": ("flux-deep-q4_k", 20, _PICTURES),
+    "streamed": ("flux-streamed", 20, _PICTURES),
     "ltx": ("ltx", 20, _sizes((256, 256), (256, 320), (320, 192), (192, 224), (384, 256), (288, 288))),
 }
 

@@ -2,7 +2,9 @@
 
 import json
 
-from benchmarks import series
+from diffusers.hooks.group_offloading import ModuleGroup
+
+from benchmarks import series, traffic
 from benchmarks.__main__ import main
 
 
@@ -18,3 +20,10 @@ def test_a_series_of_tiny_requests(capsys, monkeypatch):
     series.main(["qwen", "--smoke", "--rounds", "1", "--peers", "stepfold"])
     header, _, _, row = (line.split(" | ") for line in capsys.readouterr().out.strip().splitlines()[-4:])
     assert header[1:3] == ["5 tokens", "9 tokens"] and row[0] == "| stepfold" and float(row[-1].strip(" |")) < 1e-4
+
+
+def test_the_count_of_fetched_bytes(capsys, monkeypatch):
+    monkeypatch.setattr(ModuleGroup, "_transfer_tensor_to_device", ModuleGroup._transfer_tensor_to_device)
+    traffic.main(["--smoke", "--steps", "3"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert len(rows) == 8 and 0 < int(rows[3][3]) < int(rows[0][3])

@@ -22,17 +22,22 @@ class PackedFlux(Flux):
         return diffusers.FluxTransformer2DModel(num_layers=0, num_single_layers=0, num_attention_heads=1)
 
     def build(self) -> Any:
-        pipe, dtype = super().build(), self.settings.torch_dtype
+        pipe = super().build()
         with torch.device("meta"):
             outline = super().create_transformer()
+        pipe.transformer = self.packed(outline, self.settings.torch_dtype)
+        return pipe.to(self.settings.device)
+
+    @classmethod
+    def packed(cls, outline: Any, dtype: torch.dtype) -> Any:
+        """Return a transformer of the same shapes, from a file."""
         with tempfile.TemporaryDirectory() as folder:
             outline.save_config(folder)
-            _write(outline, self.kind, path := Path(folder, "flux.gguf"))
+            _write(outline, cls.kind, path := Path(folder, "flux.gguf"))
             packed = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
-            pipe.transformer = diffusers.FluxTransformer2DModel.from_single_file(
+            return diffusers.FluxTransformer2DModel.from_single_file(
                 str(path), config=folder, quantization_config=packed, dtype=dtype
             )
-        return pipe.to(self.settings.device)
 
 
 class FluxQ8(PackedFlux):
