@@ -8,6 +8,9 @@ from diffusers.hooks.group_offloading import ModuleGroup
 from peft import LoraConfig
 from torch import nn
 
+from stepfold.base.tensors import aliases
+from stepfold.weights.packed import leaves
+
 CPU, WIDTH = torch.device("cpu"), 64
 
 
@@ -89,7 +92,7 @@ class Device:
     """Makes a group's moves real ones: a tensor is copied to get here, and the copy is spoilt when it leaves."""
 
     def __init__(self, monkeypatch):
-        self.fetched, self.peak, self.spoils = 0, 0, True
+        self.fetched = self.peak = 0
         self._copies = {}
         transfer, offload = ModuleGroup._transfer_tensor_to_device, ModuleGroup._offload_to_memory
 
@@ -103,12 +106,14 @@ class Device:
 
         def off(group):
             inside = [tensor for module in group.modules for tensor in (*module.parameters(), *module.buffers())]
-            found = [self._copies.pop(id(item), None) for item in (*inside, *group.parameters, *group.buffers)]
-            for tensor, _ in filter(None, found):
-                tensor.data = tensor.data.clone()
+            tensors = [*inside, *group.parameters, *group.buffers]
+            for tensor in [leaf for item in tensors for leaf in leaves(item)]:
+                if aliases(tensor, [copy for _, copy in self._copies.values()]):
+                    tensor.data = tensor.data.clone()
+            found = [self._copies.pop(id(item), None) for item in tensors]
             offload(group)
-            for _, copy in filter(None, found) if self.spoils else ():
-                copy.view(torch.uint8).fill_(0x7F)
+            for _, copy in filter(None, found):
+                copy.untyped_storage().fill_(0x7F)
 
         monkeypatch.setattr(ModuleGroup, "_transfer_tensor_to_device", onto)
         monkeypatch.setattr(ModuleGroup, "_offload_to_memory", off)

@@ -9,7 +9,7 @@ from stepfold.reports import Report, StageReport
 if TYPE_CHECKING:
     from stepfold.api import accelerate, export, load, report, restore, warmup
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "FallbackWarning",
     "Report",

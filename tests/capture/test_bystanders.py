@@ -1,5 +1,6 @@
 """What other libraries keep beside a model must not cost it its guards, or its check."""
 
+import gc
 import sys
 
 import torch
@@ -47,3 +48,19 @@ def test_an_input_that_is_rounded_to_a_byte_has_a_wider_limit():
     for body, limit in ((torch.relu, 1e-4), (lambda x: x.to(torch.float8_e4m3fn).float(), 8e-2)):
         run(layer := Layer(body))
         assert layer.forward.router.latest.plan.limit == limit
+
+
+def test_a_finalizer_that_runs_during_a_call():
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            pass
+
+    layer, threshold = Layer(lambda x: [[] for _ in range(300)] and x), gc.get_threshold()
+    try:
+        gc.set_threshold(200, 10**6, 10**6)
+        assert not run(layer, Garbage).dry_reason
+    finally:
+        gc.set_threshold(*threshold)

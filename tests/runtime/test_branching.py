@@ -1,10 +1,14 @@
 """Models whose control flow depends on values: mixtures of experts, and diffusers' step caches."""
 
+import copy
+import itertools
+
 import diffusers as df
 import pytest
 import torch
 from helpers import agree, error, only, pair, stages
 from more_pipelines import PIPELINES
+from storing import WAYS, Device
 from torch import nn
 
 import stepfold
@@ -73,10 +77,17 @@ def test_a_layer_with_effects_is_never_run_twice_or_apart(case):
     assert only(fast).engine_calls == 0
 
 
-def test_hidream():
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "axes_dims_rope": (4, 2, 2), "text_emb_dim": 8}
+@pytest.mark.parametrize("ways", ["", "blocks", "leaves", "sequential", "fp8", "gguf blocks", "torchao blocks"])
+def test_hidream(ways, monkeypatch):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (8, 4, 4), "text_emb_dim": 8}
     layers = {"num_layers": 1, "num_single_layers": 1, "llama_layers": (0, 1), "caption_channels": [8, 8]}
-    fast, twin = pair(df.HiDreamImageTransformer2DModel(2, 4, 4, max_resolution=(8, 8), **sizes, **layers))
+    twin = df.HiDreamImageTransformer2DModel(2, 4, 4, max_resolution=(8, 8), **sizes, **layers)
+    for weight in twin.eval().parameters():
+        weight.normal_(std=0.1)
+    fast, _ = copy.deepcopy(twin), Device(monkeypatch)
+    for way, model in itertools.product(ways.split(), (fast, twin)):
+        WAYS[way](model, None)
+    stepfold.accelerate(fast, strict=True, progress=False)
 
     def request(model, seed):
         torch.manual_seed(seed)

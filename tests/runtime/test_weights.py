@@ -49,7 +49,7 @@ def same(fast, twin, seed, **settings):
     "steps",
     [
         *("gguf, lora", "torchao", "quanto", "nf4", "lora, fp8"),
-        *("lora, blocks", "pairs", "leaves", "disk", "lora, sequential", "sequential from disk"),
+        *("lora, blocks", "pairs", "leaves", "disk, lora", "lora, sequential", "sequential from disk"),
         *("accelerate, blocks", "accelerate, sequential", "accelerate, fp8"),
         *("gguf, lora, blocks", "gguf, leaves", "torchao, blocks", "torchao, sequential"),
         *("fp8, leaves", "leaves, fp8", "blocks, fp8"),
@@ -124,8 +124,9 @@ def test_an_edit_to_a_layer_that_runs_once_a_request_is_noticed(steps, twins):
     assert error(same(fast, twin, 0), before) > 1e-3
 
 
-def test_a_gguf_files_arrays_are_not_hashed_at_each_call(twins, monkeypatch):
-    fast, twin = twins("gguf")
+@pytest.mark.parametrize("steps", ["gguf", "gguf, blocks", "sequential", "fp8"])
+def test_weights_are_not_hashed_at_each_call(steps, twins, monkeypatch):
+    fast, twin = twins(steps)
     request(fast, 0)
     monkeypatch.setattr(dense, "digest", None)
     same(fast, twin, 1)
@@ -145,7 +146,7 @@ def test_an_error_inside_a_loan_leaves_the_weights_as_they_were(steps, twins, de
 
 
 def test_a_write_to_a_lent_weight_is_kept(twins, device):
-    (fast, twin), device.spoils = twins("blocks", strict=False), False
+    fast, twin = twins("blocks", strict=False)
     for model in (fast, twin):
         model.transformer_blocks[1].attn.to_v.register_forward_pre_hook(
             lambda layer, _: layer.bias.add_(1) is None or None
@@ -178,6 +179,23 @@ def test_a_stream_copies_the_next_block_while_this_one_runs(twins, monkeypatch):
     same(fast, twin, 0)
     request(fast, 1, each=lambda: events.append("|"))
     assert " ".join(events).split("|")[-2].split() == ["fetch", *["wait", "fetch", "end"] * 3, "wait", "end"]
+
+
+def test_a_buffer_that_is_replaced_at_each_call_costs_no_check(twins):
+    fast, twin = flux(), flux()
+    for model in (fast, twin):
+        model.proj_out.register_buffer("table", torch.ones(1))
+        model.proj_out.register_forward_hook(lambda layer, _, out: setattr(layer, "table", out.mean()[None]))
+        WAYS["blocks"](model, None)
+    same(stepfold.accelerate(fast, strict=True), twin, 0)
+    assert only(fast).checks == 1 and error(fast.proj_out.table, twin.proj_out.table) < 1e-4
+
+
+@pytest.mark.parametrize(("steps", "cause"), [("gguf", "with dense ones"), ("fp8", "casts")])
+def test_export_says_what_it_cannot_write(steps, cause, twins, tmp_path):
+    request(fast := twins(steps)[0], 0)
+    with pytest.raises(stepfold.StepfoldError, match=cause):
+        stepfold.export(fast, tmp_path / "out")
 
 
 def test_hooks_can_be_taken_off_again(twins):
@@ -219,7 +237,7 @@ def test_a_whole_pipeline_streams_and_changes_its_lora(kind):
                 cpu_offload(model, CPU)
     stepfold.accelerate(pipe, strict=True, progress=False)
     before = agree(pipe, twin, lambda target: call(target, 0))
-    if kind == "group":
+    if kind == "group":  # With no GPU, diffusers cannot put accelerate's hooks back after it has loaded a LoRA.
         for each in (pipe, twin):
             each.load_lora_weights(lora(1, 2, ["to_q", "to_v"]), adapter_name="a")
         assert error(agree(pipe, twin, lambda target: call(target, 0)), before) > 1e-4

@@ -1,7 +1,7 @@
 """Change an attribute for the length of a call."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 ABSENT = object()
@@ -17,6 +17,18 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[Any]:
         yield previous
     finally:
         _put(state, name, previous)
+
+
+def entry_swap(table: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
+    """Return a call that puts a value in a table, and that puts back what was there when it is called again."""
+
+    def swap() -> None:
+        nonlocal value
+        previous = table.get(name, ABSENT)
+        _put(table, name, value)
+        value = previous
+
+    return swap
 
 
 def _put(state: dict[str, Any], name: str, value: Any) -> None:

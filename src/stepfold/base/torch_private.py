@@ -37,6 +37,7 @@ from_dlpack: Callable[[Any], Tensor] = _C._from_dlpack
 
 # For a block, subclasses of Tensor act as the ordinary tensors that they are underneath.
 without_subclasses: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+with_subclasses: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
 subclasses_are_on: Callable[[], bool] = _C._is_torch_function_enabled
 
 

@@ -1,7 +1,7 @@
 """Tell which tensor another one is, where a library makes new objects on old memory out of the dispatcher's sight."""
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from weakref import ref
 
 from torch import Tensor, UntypedStorage
@@ -31,35 +31,36 @@ class Places:
 
 
 class Swaps:
-    """The weights that hold other contents for the moment. Each swap is a call that is its own inverse."""
+    """Things that have been given other contents for the moment. Each swap is a call that is its own inverse."""
 
     def __init__(self) -> None:
-        self._swaps: list[Callable[[], None]] = []
+        self.subjects: dict[Callable[[], None], object] = {}
 
-    def add(self, swap: Callable[[], None]) -> Callable[[], None]:
+    def add(self, swap: Callable[[], None], subject: object = None) -> Callable[[], None]:
         swap()
-        self._swaps.append(swap)
+        self.subjects[swap] = subject
         return swap
 
-    def end(self, swaps: Collection[Callable[[], None]], undo: bool = True) -> None:
-        for swap in reversed([swap for swap in self._swaps if swap in swaps]):
-            self._swaps.remove(swap)
+    def end(self, swaps: Sequence[Callable[[], None]], undo: bool = True) -> None:
+        for swap in reversed(swaps):
+            del self.subjects[swap]
             if undo:
                 swap()
 
     def undo(self) -> None:
-        self.end(self._swaps)
+        self.end(list(self.subjects))
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        """Have the weights as the model keeps them, for a block."""
-        swaps = self._swaps.copy()
+        """Have things as the model keeps them, for a block."""
+        subjects = self.subjects.copy()
         try:
             self.undo()
             yield
         finally:
-            for swap in swaps:
-                self.add(swap)
+            for swap, subject in subjects.items():
+                if swap not in self.subjects:
+                    self.add(swap, subject)
 
 
 def _place(tensor: Tensor) -> Hashable:

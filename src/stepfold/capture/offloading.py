@@ -10,18 +10,16 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from stepfold.base import libraries
-from stepfold.base.overriding import overriding
+from stepfold.base.overriding import entry_swap
 from stepfold.base.tensors import lender_of
-from stepfold.base.torch_private import as_class, without_subclasses
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.tape import UNSETTLED
 from stepfold.weights.lender import Lender, issue_ticket
 from stepfold.weights.offloaders import GroupLender, HookLender
-from stepfold.weights.packed import is_wrapper, rebuilder
+from stepfold.weights.packed import contents_swap, is_wrapper, rebuilder
 
 
 class Tickets:
@@ -56,10 +54,11 @@ def through_the_tape(module: nn.Module, recorder: Recorder, tickets: Tickets) ->
                 sites[id(hook)] = _Cast(recorder, hook, None)
     with contextlib.ExitStack() as stack:
         stack.callback(recorder.swaps.undo)
+        stack.callback(recorder.hooks.undo)
         for site in sites.values():
             stack.callback(site.end_loan)
             for owner, name, value in site.overrides():
-                stack.enter_context(overriding(owner, name, value))
+                recorder.hooks.add(entry_swap(vars(owner), name, value))
         yield
 
 
@@ -84,31 +83,21 @@ class _Site:
         return iter(tensors)
 
     def _swap(self, weight: Tensor, value: Tensor) -> None:
-        """Give a weight other contents, as the libraries do: whatever refers to it sees them."""
         recorder = self._recorder
         with recorder.aside():
-            wrapper = is_wrapper(weight)
-            other = value if wrapper else as_class(Tensor, value)
-            if wrapper:
-                vars(other).setdefault("_is_param", isinstance(weight, nn.Parameter))
-
-        def exchange() -> None:
-            recorder.forget(weight)
-            torch.utils.swap_tensors(weight, other) if wrapper else _exchange_data(weight, other)
-
-        with recorder.aside():
+            swap = contents_swap(weight, value)
             recorder.expect(value)
-            self._swaps.append(recorder.swaps.add(exchange))
+            self._swaps.append(recorder.swaps.add(partial(_swap_anew, recorder, weight, swap), weight))
 
     def _restore(self, by_library: Callable[[], object] | None = None) -> None:
         """A call that cannot be recorded may have written to its weights, and the library's own way keeps that."""
         recorder, swaps, self._swaps = self._recorder, self._swaps, []
         keep = bool(recorder.fault and by_library)
         with recorder.aside():
-            self.end_loan()
             recorder.swaps.end(swaps, undo=not keep)
             if by_library and keep:
                 by_library()
+            self.end_loan()
 
 
 class _Group(_Site):
@@ -120,8 +109,12 @@ class _Group(_Site):
     def _onload(self) -> None:
         if self._give_back:  # It has been prefetched.
             return
-        lent = self._borrow()
-        for weight in lender_of(self._ticket).weights:
+        lent, lender = self._borrow(), lender_of(self._ticket)
+        with self._recorder.aside():
+            buffers = [buffer for buffer in lender.small_buffers() if buffer.device != self._ticket.device]
+        for buffer in buffers:
+            self._swap(buffer, buffer.to(lender.device))
+        for weight in lender.weights:
             with self._recorder.aside():
                 value, dtype = rebuilder(weight)(lent) if is_wrapper(weight) else next(lent), weight.dtype
             self._swap(weight, value if value.dtype == dtype else value.to(dtype))  # A cast may have come first.
@@ -137,7 +130,7 @@ class _Hook(_Site):
         lent, lender = self._borrow(), lender_of(self._ticket)
         with self._recorder.aside():
             for (_, table, name), rebuild in zip(lender.entries(), lender.rebuilders, strict=True):
-                self._swaps.append(self._recorder.swaps.add(partial(_exchange_entry, table, name, [rebuild(lent)])))
+                self._swaps.append(self._recorder.swaps.add(entry_swap(table, name, rebuild(lent))))
         return move_inputs(*args, **kwargs)
 
     def _after(self, move_outputs: Callable[..., Any], module: nn.Module, output: Any) -> Any:
@@ -169,10 +162,6 @@ class _Cast(_Site):
         return output
 
 
-def _exchange_data(weight: Tensor, other: Tensor) -> None:
-    with without_subclasses():
-        weight.data, other.data = as_class(Tensor, other), as_class(Tensor, weight)
-
-
-def _exchange_entry(table: dict[str, Any], name: str, other: list[Tensor]) -> None:
-    table[name], other[0] = other[0], table[name]
+def _swap_anew(recorder: Recorder, weight: Tensor, swap: Callable[[], None]) -> None:
+    recorder.forget(weight)
+    swap()

@@ -25,6 +25,7 @@ TRANSPARENT = frozenset(
         *(staticmethod, classmethod, operator.itemgetter, operator.attrgetter, re.Pattern, re.Match, torch.Size),
         *(types.SimpleNamespace, types.MethodType, types.MappingProxyType, types.CellType, types.MethodWrapperType),
         *(type({}.keys()), type({}.values()), type({}.items()), bool, torch.device, torch.dtype),
+        types.GenericAlias,
     }
 )
 _LOCKS = threading.Lock(), threading.RLock()
@@ -80,12 +81,18 @@ class Profile:
         self._recorder, self._judged = recorder, set[Any]()
         self._own: dict[int, types.CodeType] = {}
         self._importing: types.FrameType | None = None
+        self._thread, self._collecting = threading.get_ident(), False
+
+    def on_collection(self, phase: str, _: object) -> None:
+        """For `gc.callbacks`. What runs when garbage is collected is no part of the call."""
+        if threading.get_ident() == self._thread:
+            self._collecting = phase == "start"
 
     def hook(self, frame: types.FrameType, event: str, function: Any) -> None:
         """For `sys.setprofile`."""
         if self._importing:  # What a module does as it loads, it does once.
             self._importing = None if event == "return" and frame is self._importing else self._importing
-        elif self._recorder.busy:
+        elif self._recorder.busy or self._collecting:
             pass
         elif event == "call":
             code = frame.f_code
@@ -99,7 +106,7 @@ class Profile:
             self._judge(function)
 
     def _meet(self, code: types.CodeType) -> None:
-        own = code.co_filename.startswith(_OWN) or code.co_name == "is_dynamo_compiling"
+        own = code.co_filename.startswith(_OWN) or code.co_name in ("is_dynamo_compiling", "is_exporting")
         (self._own if own else self.code)[id(code)] = code
         if code.co_qualname in _HANDOVERS:
             self._recorder.give_up("it works with another thread")

@@ -1,6 +1,7 @@
 """Run a call's Python once, and write its tensor operations on a tape."""
 
 import base64
+import gc
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -64,17 +65,20 @@ class Recorder(Tape, TorchFunctionMode):
             self._source("input", i, tensor)
         profiler, hook, self._caching = sys.getprofile(), self.profile.hook, torch.is_autocast_cache_enabled()
         self._depths = depths = torch_private.function_modes(), torch_private.dispatch_modes()
-        before = switches()
+        before, on_collection = switches(), self.profile.on_collection
         with self.watch, torch_private.below_autograd():
             try:
                 torch.set_autocast_cache_enabled(False)  # A cached cast would hide its weight.
                 torch_private.push_function_mode(self)
                 torch_private.push_dispatch_mode(self)
+                gc.callbacks.append(on_collection)
                 sys.setprofile(hook)
                 value = function(*self.call.args, **self.call.kwargs)
             finally:  # No Python function is called here, since Ctrl-C could stop one before it began.
                 self.busy, whole = True, sys.getprofile() is hook
                 profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)  # type: ignore[union-attr]
+                if on_collection in gc.callbacks:
+                    gc.callbacks.remove(on_collection)
                 while torch_private.function_modes() > depths[0]:
                     torch_private.pop_function_mode()
                 while torch_private.dispatch_modes() > depths[1]:

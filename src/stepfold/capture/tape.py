@@ -72,7 +72,8 @@ class Tape:
         self._slots: dict[int, tuple[ref[Tensor], int]] = {}
         self._made: dict[int, tuple[ref[torch.UntypedStorage], int]] = {}
         self._ours: set[int] = set()  # the tensors whose memory the call made
-        self.inventory, self.swaps, self._places = inventory, Swaps(), Places(filter(is_dense, inventory.packed))
+        self.inventory, self._places = inventory, Places(filter(is_dense, inventory.packed))
+        self.swaps, self.hooks = Swaps(), Swaps()  # of weights that are on loan, and of the hooks that would move them
         self._placed: set[int] = set()  # other tensors that may be met again, or their views, as new objects
 
     @property

@@ -22,6 +22,8 @@ from stepfold.files.trace import Trace, free_sizes, trace
 from stepfold.graph.expr import holds, names
 from stepfold.runtime.stage import Stage
 from stepfold.runtime.ways import MAX_NUMBERS, Way, Ways
+from stepfold.weights.inventory import Inventory
+from stepfold.weights.packed import is_wrapper
 
 MAX_TRACES = 16  # Each may become a file with all the weights.
 _FEWER = "restore it, accelerate it again, and make only the calls that the files are for"
@@ -56,7 +58,9 @@ def calls_to_write(stage: Stage, ways: Ways) -> list[Seen]:
             raise StageError("it is a loop, whose layers are seen from its second call on; run each request again")
         return []
     if is_managed(stage.module):
-        raise StageError("an offloading or caching hook has to run between its layers; remove the hook first")
+        raise StageError("a hook offloads, casts or caches between its layers; export a model without it")
+    if not all(map(is_wrapper, Inventory(stage.module).packed)):
+        raise StageError("a file cannot hold its GGUF or bitsandbytes weights; export the model with dense ones")
     signature = inspect.signature(stage.original)
     seen = [
         Seen(way, numbers, Arguments(way.outline(numbers), signature, way.autocast))

@@ -145,7 +145,7 @@ class Router:
             if sealer.kinds and self._seals is None:
                 recording, recorder.fault = None, recorder.fault or UNSEALED
             if recording is None:
-                # A quantiser may repack its weights, or recast its biases, in their first call.
+                # A quantiser may repack its weights, or recast its biases, in the first call after a change.
                 first, self._faulted = not self._faulted, True
                 if recorder.fault == UNSETTLED or (first and recorder.inventory.packed and recorder.fault != GRADIENTS):
                     return Refusal()
@@ -155,6 +155,7 @@ class Router:
             verdict = self._follow(attempt, recorder, recording) or self._check(attempt, recorder, recording)
             if isinstance(verdict, Run):
                 self._refusals.discard(attempt.kind)
+                self._faulted = False
                 if guards and result and not (new or dry_reason):
                     self._answers.add(guards, attempt.key, recording, recorder, result)
             elif verdict.reason:

@@ -5,8 +5,11 @@ second time, and an engine runs it apart from the code round it. So a layer is s
 before, during and after the call, and only if it draws nothing, edits nothing, and gives tensors of its inputs' shapes.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -15,8 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stepfold.base.calls import Call, Result, is_plain, rebuild_arguments, rebuild_result
+from stepfold.base.libraries import weight_hooks
 from stepfold.base.tensors import aliases, lender_of
-from stepfold.base.torch_private import Operation, any_autocast, storage_id_of
+from stepfold.base.torch_private import Operation, any_autocast, as_class, storage_id_of, with_autograd, with_subclasses
+from stepfold.capture.aliases import Swaps
 from stepfold.capture.guards import Guards
 from stepfold.capture.offloading import Tickets
 from stepfold.capture.operations import facts, switches
@@ -24,6 +29,8 @@ from stepfold.capture.recorder import Recorder
 from stepfold.errors import StageError
 from stepfold.runtime.context import standing_aside
 from stepfold.weights.lender import Lender
+from stepfold.weights.offloaders import leaving_no_trace
+from stepfold.weights.packed import Rebuild, contents_swap, is_wrapper, leaves, rebuilder
 
 # With more of a model's parameters than this in such layers, engines for their submodules gain more.
 _MOST_SEALED = 0.9
@@ -77,59 +84,89 @@ class Sealer:
     def _seal(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         with recorder.aside():
-            call, settled = Call(args, kwargs), self._guards and self._guards.hold() and switches() == self._switches
-            if not (settled and _is_simple(call)) or any_autocast():
+            call, own = Call(args, kwargs), [*module.parameters(), *module.buffers()]
+            if not (_is_simple(call) and self._is_settled(module, own)):
                 recorder.give_up(UNSEALED)
             else:
-                ticket = self._tickets.get(id(module), partial(_Sealed, function, call.tensors[0].device))
+                ticket = self._tickets.get(id(module), partial(_Sealed, module, function, call.tensors[0].device))
                 form, sealed = repr((call.skeleton, call.numbers)), lender_of(ticket)
+                # Weights that a hook outside the layer has fetched are passed in with its arguments.
+                swapped = set(map(id, recorder.swaps.subjects.values()))
+                lent = [weight for weight in own if id(weight) in swapped]
+                given = [*call.tensors, *(as_class(Tensor, leaf) for weight in lent for leaf in leaves(weight))]
         if recorder.fault:
             return function(*args, **kwargs)
         try:
-            sealed.watched = call
-            tensors = torch.ops.stepfold.sealed(ticket, form, call.tensors)
+            sealed.watched = call, lent
+            with recorder.hooks.lifted():
+                tensors = torch.ops.stepfold.sealed(ticket, form, given)
         finally:
             value, sealed.watched, sealed.value = sealed.value, None, None
         if not tensors:
             recorder.give_up(UNSEALED)
             return value
-        return rebuild_result(sealed.forms[form][1], (), tensors, call)
+        return rebuild_result(sealed.forms[form].skeleton, (), tensors, call)
+
+    def _is_settled(self, module: nn.Module, own: list[Tensor]) -> bool:
+        """Tell whether the layer would run in the same way from outside the call."""
+        prefetches = any(getattr(hook, "next_group", None) for _, hook in _hooks(module))
+        if prefetches or any_autocast() or switches() != self._switches or self._guards is None:
+            return False
+        with self._recorder.swaps.lifted(), self._recorder.hooks.lifted():
+            return self._guards.hold() and all(map(is_, own, (*module.parameters(), *module.buffers())))
+
+
+@dataclass(frozen=True)
+class _Form:
+    """One way in which a sealed layer is called."""
+
+    outline: Call
+    orders: list[list[int]]  # of each argument's strides, since a graph promises none and the code may take views
+    lent: list[tuple[Tensor, Rebuild | None]]
+    skeleton: Any
+    results: Any
 
 
 class _Sealed(Lender):
     """A sealed layer. It lends nothing, and has a ticket only so that a graph can name it."""
 
-    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
+    def __init__(self, module: nn.Module, function: Callable[..., Any], device: torch.device) -> None:
         super().__init__(device)
-        self._function, self.forms = function, dict[str, Any]()
-        self.watched: Call | None = None  # while it is being recorded
+        self._module, self._function, self.forms = module, function, dict[str, _Form]()
+        self.watched: tuple[Call, list[Tensor]] | None = None  # while it is being recorded
         self.value: Any = None
 
     def look(self) -> tuple[Sequence[Tensor], Hashable]:
         return (), None
 
-    def run(self, form: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if self.watched:
-            return self._run_watched(form, self.watched)
-        outline, *expected, strides = self.forms[form]
-        # A graph promises no strides, and the layer's code may take views.
-        tensors = [_in_order(tensor, order) for tensor, order in zip(tensors, strides, strict=True)]
-        args, kwargs = rebuild_arguments(outline, tensors, outline.numbers)
-        with standing_aside():
-            found = _describe(args, kwargs, self._function(*args, **kwargs), expected[1])
-        if not found or list(found[1:]) != expected:
+    def run(self, name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with leaving_no_trace(_hooks(self._module)), standing_aside(), with_subclasses():
+            return self._run_watched(name, *self.watched) if self.watched else self._run(self.forms[name], tensors)
+
+    def _run(self, form: _Form, tensors: Sequence[Tensor]) -> list[Tensor]:
+        given, swaps = iter(tensors), Swaps()
+        arguments = [_in_order(next(given), order) for order in form.orders]
+        args, kwargs = rebuild_arguments(form.outline, arguments, form.outline.numbers)
+        try:
+            for weight, rebuild in form.lent:
+                swaps.add(contents_swap(weight, rebuild(given) if rebuild else next(given)))
+            found = _describe(args, kwargs, self._function(*args, **kwargs), form.results)
+        finally:
+            swaps.undo()
+        if not found or found[1:] != (form.skeleton, form.results):
             raise StageError("a layer whose control flow depends on values has given another kind of result")
         return found[0]
 
-    def _run_watched(self, form: str, call: Call) -> list[Tensor]:
+    def _run_watched(self, name: str, call: Call, lent: list[Tensor]) -> list[Tensor]:
         """Return no tensors if the layer is unfit."""
-        with _Effects() as effects:
+        with _Effects() as effects, contextlib.nullcontext() if torch.is_inference_mode_enabled() else with_autograd():
             self.value = self._function(*call.args, **call.kwargs)
         if effects.seen or call.edited() or not (found := _describe(call.args, call.kwargs, self.value)):
             return []
         outline = Call(*rebuild_arguments(call, [torch.empty(0) for _ in call.tensors], call.numbers))
         orders = [sorted(range(tensor.ndim), key=tensor.stride, reverse=True) for tensor in call.tensors]
-        self.forms[form] = outline, *found[1:], orders
+        weights = [(weight, rebuilder(weight) if is_wrapper(weight) else None) for weight in lent]
+        self.forms[name] = _Form(outline, orders, weights, *found[1:])
         return found[0]
 
 
@@ -178,3 +215,7 @@ def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [item for item in tree_leaves(tree) if isinstance(item, Tensor) and is_plain(item)]
+
+
+def _hooks(module: nn.Module) -> list[tuple[nn.Module, Any]]:
+    return [(layer, hook) for layer in module.modules() for hook in weight_hooks(layer)]

@@ -1,5 +1,6 @@
 """The lenders of diffusers' group offloading and of accelerate's hooks. Each has the library move the weights."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from stepfold.base.torch_private import as_class, without_subclasses
 from stepfold.weights.lender import Lender, Lent
-from stepfold.weights.packed import Rebuild, leaves, rebuilder
+from stepfold.weights.packed import Rebuild, is_subclass, leaves, rebuilder
 
 
 class GroupLender(Lender):
@@ -50,10 +51,20 @@ class GroupLender(Lender):
         if self.early:
             self._settings.stream.synchronize()
 
+    def small_buffers(self) -> list[Tensor]:
+        """Return the tensors that it does not lend, since a model may replace them at every call."""
+        return list(filter(_is_small, self._buffers())) if self._group.offload_to_disk_path is None else []
+
     def _weights(self) -> list[Tensor]:
         group = self._group
-        inside = (tensor for module in group.modules for tensor in (*module.parameters(), *module.buffers()))
-        return list({id(tensor): tensor for tensor in (*inside, *group.parameters, *group.buffers)}.values())
+        if group.offload_to_disk_path is not None:  # A weight that has joined since, such as a LoRA's, stays put.
+            return list(group.tensor_to_key)
+        parameters = [*(item for module in group.modules for item in module.parameters()), *group.parameters]
+        buffers = [item for item in self._buffers() if not _is_small(item)]
+        return list({id(tensor): tensor for tensor in (*parameters, *buffers)}.values())
+
+    def _buffers(self) -> list[Tensor]:
+        return [*(item for module in self._group.modules for item in module.buffers()), *self._group.buffers]
 
 
 class HookLender(Lender):
@@ -88,18 +99,36 @@ class HookLender(Lender):
         return homes, (self._hook.execution_device, *stamps, _kinds(homes))
 
     def fetch(self, wanted: Sequence[int] | None) -> Lent:
-        hook, places = copy.copy(self._settings), [(table, name, table[name]) for _, table, name in self.entries()]
-        hook.io_same_device = False
-        try:
+        hook = copy.copy(self._settings)
+        # To look for tied weights it would take their addresses, which the watch on them counts as a write.
+        hook.io_same_device, hook.tied_params_map, hook.tied_params_names = False, None, set()
+        with leaving_no_trace([(self._module, hook)]):
             hook.pre_forward(self._module)
-            weights = [table[name] for table, name, _ in places]
+            weights = [table[name] for _, table, name in self.entries()]
             hook.post_forward(self._module, None)
-        finally:  # The hook leaves new objects behind, which guards would take for a change.
-            for table, name, before in places:
-                table[name] = before
         self.rebuilders = self.rebuilders or list(map(rebuilder, weights))
         tensors = [as_class(Tensor, leaf) for weight in weights for leaf in leaves(weight)]
         return tensors if wanted is None else [tensors[i] for i in wanted], lambda: None
+
+
+@contextlib.contextmanager
+def leaving_no_trace(hooks: Sequence[tuple[nn.Module, Any]]) -> Iterator[None]:
+    """accelerate's hooks leave new, equal objects behind, which guards would take for a change. Put the old back."""
+    hooks = [(layer, hook) for layer, hook in hooks if hasattr(hook, "weights_map")]
+    layers = [item for layer, hook in hooks for item in (layer.modules() if hook.place_submodules else [layer])]
+    tables = [*(vars(hook) for _, hook in hooks), *(t for layer in layers for t in (layer._parameters, layer._buffers))]
+    copies = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, copies, strict=True):
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)
+
+
+def _is_small(buffer: Tensor) -> bool:
+    return not is_subclass(buffer) and buffer.nbytes <= 2**12
 
 
 def _kinds(tensors: Sequence[Tensor]) -> Hashable:

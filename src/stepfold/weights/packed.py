@@ -5,11 +5,13 @@ subclass, as GGUF's and bitsandbytes' are, is an ordinary tensor of packed bytes
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from stepfold.base.torch_private import as_class
+from stepfold.base.torch_private import as_class, without_subclasses
 
 Rebuild = Callable[[Iterator[Tensor]], Tensor]
 
@@ -43,6 +45,20 @@ def rebuilder(tensor: Any) -> Rebuild:
         return result
 
     return rebuild
+
+
+def contents_swap(weight: Tensor, value: Tensor) -> Callable[[], None]:
+    """Return a call that gives a weight other contents as offloaders do, and the old ones when it is called again."""
+    if is_wrapper(weight):
+        vars(value).setdefault("_is_param", isinstance(weight, nn.Parameter))
+        return partial(torch.utils.swap_tensors, weight, value)
+    other = as_class(Tensor, value)
+
+    def swap() -> None:
+        with without_subclasses():
+            weight.data, other.data = as_class(Tensor, other), as_class(Tensor, weight)
+
+    return swap
 
 
 def parts(value: Any, depth: int = 4) -> Iterator[Tensor]:
