@@ -46,8 +46,7 @@ def schedule_loans(graph: Graph) -> int:
         for i, node in enumerate(span.weights):
             substitute(node, emit(node, operator.getitem, takes[-1], i, like=spec(node)))
     for take, following in pairwise(takes):
-        loan: Any = following.args[0]
-        take.append(loan)
+        take.append(following.all_input_nodes[0])
     return len(spans)
 
 

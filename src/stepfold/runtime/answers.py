@@ -89,9 +89,8 @@ class Answers:
     def add(self, guards: Guards, key: Hashable, recording: Recording, recorder: Recorder, result: Result) -> None:
         call, answers = recorder.call, self._filed.get(guards)
         labelled = any(map(vars, (*call.tensors, *result.tensors))) or any(t.requires_grad for t in result.tensors)
-        # Whether the answer fits would be known only after its noise had been drawn.
-        unsure = recorder.draws and (recorder.learnt or call.generators)
-        unsure = unsure or recording.deciding_bytes is not None  # Or only after some layers had run.
+        # Whether the answer fits would be known only after its noise had been drawn, or some of its layers had run.
+        unsure = (recorder.draws and (recorder.learnt or call.generators)) or recording.deciding_bytes is not None
         if (
             answers is None
             or labelled

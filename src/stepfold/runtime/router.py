@@ -176,8 +176,8 @@ class Router:
             way.is_loop = way.reached_submodules = True
 
     def _seal(self, holding: Sequence[Guards]) -> tuple[Guards | None, Collection[type]]:
-        seals = self._seals or {}
-        return next(((guards, seals[guards]) for guards in holding if guards in seals), (None, ()))
+        seals = self._seals
+        return next(((guards, seals[guards]) for guards in holding if seals and guards in seals), (None, ()))
 
     def _tries_sealing(
         self, sealer: Sealer, recorder: Recorder, recording: Recording | None, guards: Guards | None, new: bool

@@ -209,7 +209,7 @@ def _is_simple(call: Call) -> bool:
     return bool(call.tensors) and not (call.objects or call.generators) and all(map(is_plain, call.tensors))
 
 
-def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
     return tensor.permute(order).contiguous().permute([order.index(i) for i in range(len(order))])
 
 
