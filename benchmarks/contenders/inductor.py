@@ -24,8 +24,9 @@ def set_up(workload: Workload, model: Any, mode: str = "default") -> dict[str, A
     torch._inductor.config.freezing = True
     for _, module, method in workload.stages(model):
         for layer in module.modules():
-            if isinstance(layer, torch.nn.Conv2d):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+            if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
+                layout = torch.channels_last if layer.weight.ndim == 4 else torch.channels_last_3d
+                layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
         compiled = torch.compile(getattr(module, method), mode=mode, dynamic=None if workload.settings.cold else False)
         setattr(module, method, _with_own_results(compiled) if workload.settings.on_cuda else compiled)
     warm_up(workload, model)

@@ -14,14 +14,14 @@ from benchmarks.workloads.sd3 import Sd3
 from benchmarks.workloads.sd15 import Sd15
 from benchmarks.workloads.sdxl import Sdxl
 from benchmarks.workloads.streamed import DeepFlux, PackedDeepFlux, StreamedFlux, StreamedQwen
-from benchmarks.workloads.vae import Vae
+from benchmarks.workloads.vae import HunyuanVae, Vae
 from benchmarks.workloads.wan import Wan, WanVae
 
 WORKLOADS: dict[str, type[Workload]] = {
     kind.name: kind
     for kind in (
         *(Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Sd3, Hunyuan, Anima),
-        *(Flux, FluxQ8, FluxQ4, Wan, WanVae, Qwen, ZImage, Ltx),
+        *(Flux, FluxQ8, FluxQ4, Wan, WanVae, HunyuanVae, Qwen, ZImage, Ltx),
         *(DeepFlux, PackedDeepFlux, StreamedFlux, StreamedQwen),
     )
 }

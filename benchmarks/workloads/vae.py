@@ -1,4 +1,4 @@
-"""Stable Diffusion's VAE."""
+"""Stable Diffusion's VAE, and HunyuanVideo's."""
 
 from typing import Any
 
@@ -33,3 +33,22 @@ class Vae(Workload):
 
     def run(self, model: Any, generator: torch.Generator, steps: int) -> torch.Tensor:
         return model.decode(self.noise(generator, 4, self.size // 8, self.size // 8)).sample
+
+
+class HunyuanVae(Workload):
+    """One decode of 9 frames, all at once. Unlike Wan's, it has group norms and pads by replication."""
+
+    name = "hunyuanvae"
+    default_size = 128
+    default_steps = 1
+    stage_names = (".decode",)
+
+    def create(self) -> Any:
+        return diffusers.AutoencoderKLHunyuanVideo(
+            block_out_channels=tuple(self.scaled(128, 8) * factor for factor in (1, 2, 4, 4)),
+            layers_per_block=self.scaled(2, 1),
+            norm_num_groups=self.scaled(32, 4),
+        )
+
+    def run(self, model: Any, generator: torch.Generator, steps: int) -> torch.Tensor:
+        return model.decode(self.noise(generator, 16, 3, self.size // 8, self.size // 8)).sample

@@ -14,7 +14,7 @@ def rng(request, monkeypatch):
     """Also divides the work for one to five threads, and fills new memory with NaN, so that reading it shows."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + request.param % 5)
     empty = buffers.empty
-    monkeypatch.setattr(buffers, "empty", lambda shape: empty(shape).fill_(torch.nan))
+    monkeypatch.setattr(buffers, "empty", lambda *args: empty(*args).fill_(torch.nan))
     torch.manual_seed(request.param)
     return random.Random(request.param)
 
@@ -29,7 +29,7 @@ def launches(monkeypatch):
         name = kernel._function.__name__.lstrip("_")
         counts[name] += 1
         if name == "convolve":
-            scheme = SCHEMES[arguments[9]]
+            scheme = SCHEMES[arguments[29]]
             counts.update(winograd=scheme.tile > 1, upsample=scheme.upsamples)
         elif name == "linear":
             counts.update(strassen=arguments[6])

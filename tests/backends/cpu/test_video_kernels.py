@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from stepfold.backends.cpu import kernels
 from stepfold.backends.cpu.kernels import layout, tiles, video
 from stepfold.backends.cpu.kernels.pixel_norm import DIVISORS, normalise, normalise_directly
+from stepfold.backends.cpu.kernels.reader import FLOATS
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE, IN_TIME
 
 pytestmark = pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
@@ -82,6 +83,16 @@ def test_ordinary_videos_have_no_direct_tiles(index, boxes):
     weight = torch.randn(16, 16, 3, *[IN_SPACE[index].size] * 2)
     for clip in (x, 1e4 * x, 1e-6 * x, x + 100, 0 * x, still, fading):
         assert list(every_way([clip], frames, weight, index, 4, padding=int(index == 2))) and not boxes
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_half_weights_are_read_in_place(dtype):
+    x, weight = torch.randn(1, 48, 4, 6, 7), torch.randn(32, 48, 3, 3, 3).to(dtype)
+    x[0, 0, 0, 0, 0], frames = 1e9, tuple((0, t) for t in range(4))
+    expected = F.conv3d(x, weight.float(), padding=(0, 1, 1))
+    for kernel, stored in ((weight, False), (tiles.store_kernels(weight, 1, 2), True)):
+        actual = video.convolve_frames([x], kernel, None, expected.shape, frames, (1, 1), (1, 1), "zeros", 1, 2, stored)
+        same(actual, expected, limit=1e-3)
 
 
 def test_planes_that_meet_only_zeros_or_repeats_vanish():

@@ -32,14 +32,17 @@ def permanent(*shape: int) -> Tensor:
     return torch.from_numpy(array[start : start + count]).view(shape)
 
 
-def empty(shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
-    """Return an uninitialised tensor. `strides`, if given, must describe a dense layout."""
+def empty(shape: Sequence[int], strides: Sequence[int] = (), slack: float = 4) -> Tensor:
+    """Return an uninitialised tensor. `strides`, if given, must describe a dense layout.
+
+    It may take an idle block up to `slack` times its size.
+    """
     global _blocks
     count = math.prod(shape)
     if count < _SMALL:
         return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
     for size, handle, storage in _blocks:
-        if count <= size <= 4 * count and storage_users(handle) == 1:
+        if count <= size <= slack * count and storage_users(handle) == 1:
             tensor = _NOTHING.new_empty(0).set_(storage, 0, shape, strides)
             if storage_users(handle) == 2:  # Otherwise another thread has claimed it too.
                 return tensor

@@ -37,6 +37,7 @@ from stepfold.backends.cpu.kernels.simd import (
 from stepfold.backends.cpu.kernels.tiles import (
     CHUNK,
     FAINT,
+    FIELDS,
     LOUD,
     SPARE,
     SPREAD,
@@ -110,9 +111,9 @@ def convolve(
     _convolve(
         threads,
         *(tile, rows, columns, tiles, blocks, shares, at(direct), at(scratch), size),
-        *describe_kernels(outputs, channels, index, 0, weight, stored),
         *(at(x), height, width, channels, scheme.patch, step, *padding, at(norm), activate),
         *epilogue,
+        *describe_kernels(outputs, channels, index, 0, weight, stored),
     )
     return out.permute(0, 3, 1, 2)
 
@@ -251,7 +252,7 @@ def _convolve_directly(
 @Kernel
 def _convolve(begin: int, end: int, context: int) -> None:
     threads, tile, rows, columns, tiles, blocks, shares, direct, scratch, size = unpack(context, 0, 10)
-    layer, image, epilogue = unpack(context, 10, 10), unpack(context, 20, 10), unpack(context, 30, 10)
+    image, epilogue, layer = unpack(context, 10, 10), unpack(context, 20, 10), unpack(context, 30, FIELDS)
     index, outputs, panel, stride, above, before = layer[0], layer[5], layer[7], image[5], image[6], image[7]
     across, down = (columns + tile - 1) // tile, (rows + tile - 1) // tile
     block = lay_out(layer, (tiles + blocks - 1) // blocks, scratch + begin * size)

@@ -10,10 +10,12 @@ from stepfold.backends.cpu.kernels.simd import LANES, transpose
 
 # Rows that are transposed together, so that whole runs of cache lines are read and written.
 _RUN = 256
+# A result may be kept as a frame cache, so it must not tie up a much larger block.
+_SLACK = 1.25
 
 
 def empty(shape: Sequence[int], axis: int) -> Tensor:
-    return buffers.empty((*shape[:axis], *shape[axis + 1 :], shape[axis])).movedim(-1, axis)
+    return buffers.empty((*shape[:axis], *shape[axis + 1 :], shape[axis]), (), _SLACK).movedim(-1, axis)
 
 
 def copy(x: Tensor, axis: int) -> Tensor:

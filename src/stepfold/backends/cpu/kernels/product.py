@@ -28,7 +28,6 @@ from stepfold.backends.cpu.kernels.simd import (
     splat,
     store,
     store_pairs,
-    transpose,
 )
 
 ACTIVATIONS = ("none", "silu", "gelu_tanh", "gelu", "relu")
@@ -135,14 +134,6 @@ def multiplier(pairs: bool) -> Routine:
 
     product.__qualname__ = "product_of_pairs" if pairs else "product"
     return Routine(product)
-
-
-@helper
-def pack_panel(source: int, row: int, vectors: int, depth: int, target: int) -> None:
-    """Turn `vectors * LANES` rows of a weight matrix into the b of `multiply`. `depth` is a multiple of LANES."""
-    for j in range(vectors):
-        for k in range(0, depth, LANES):
-            transpose(source + j * LANES * row + k, row, target + k * PANEL + j * LANES, PANEL)
 
 
 @helper

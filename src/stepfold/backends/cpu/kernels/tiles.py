@@ -13,15 +13,17 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers
-from stepfold.backends.cpu.kernels.launch import Kernel, at, unpack
+from stepfold.backends.cpu.kernels.launch import Kernel, at, invoke, unpack
 from stepfold.backends.cpu.kernels.product import LINE, multiply
-from stepfold.backends.cpu.kernels.simd import LANES, PANEL, fma, helper, load, prefetch, splat, store, transpose
+from stepfold.backends.cpu.kernels.reader import locate
+from stepfold.backends.cpu.kernels.simd import LANES, PANEL, fma, helper, load, prefetch, splat, store
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE, IN_TIME, MAX_FRAMES, transform_weights
 
 # Input channels whose kernels are transformed together.
 CHUNK = 32
 # Room to rearrange a vector of input channels' kernels, and to mix one channel's.
-SPARE = (27 * LANES + 9) * LANES
+SPARE = (27 * PANEL + 9) * LANES
+FIELDS = 12  # the integers that `describe_kernels` gives
 # A tap restored from stored kernels that is this much smaller than its kernel's largest is the rounding of a zero.
 TAP_NOISE = 2.0**-19
 
@@ -52,10 +54,12 @@ def stored_shape(outputs: int, inputs: int, index: int, time: int = 0) -> tuple[
 
 
 def describe_kernels(outputs: int, inputs: int, index: int, time: int, weight: Tensor, stored: bool) -> tuple[int, ...]:
-    """Return the `layer` that the helpers take. `weight` is contiguous."""
-    scheme = IN_SPACE[index]
+    """Return the `layer` that the helpers take. `weight` is contiguous. Unless stored, it may be of a half type."""
+    scheme, (routine, place, row) = IN_SPACE[index], (0, at(weight), 0)
+    if not stored:
+        routine, _, _, place, row, *_ = locate(weight.view(outputs, -1))[0]
     shape = outputs, inputs, panel_width(outputs), IN_TIME[time].size, scheme.size**2
-    return index, scheme.points, time, at(weight), stored, *shape
+    return index, scheme.points, time, place, stored, *shape, routine, row
 
 
 def store_kernels(weight: Tensor, index: int, time: int = 0) -> Tensor:
@@ -76,7 +80,7 @@ def transform_all(weight: Tensor, index: int, time: int, allocate: Callable[[tup
 def sample_kernels(weight: Tensor, stored: bool) -> tuple[list[int], Tensor]:
     """Return a few output channels, and their kernels as they were before any transform."""
     channels = [0, len(weight) // 2, len(weight) - 1]
-    return _samples[weight] if stored else (channels, weight[channels])
+    return _samples[weight] if stored else (channels, weight[channels].float())
 
 
 def block_floats(tiles: int, points: int, channels: int) -> int:
@@ -123,19 +127,19 @@ def transform_kernels(
     step: int,
 ) -> None:
     """Transform a vector of outputs' kernels for `count` inputs. Inputs go `row` floats apart, and points `step`."""
-    _, _, time, weight, _, _, channels, _, length, area = layer
-    taps, frame, mixed = length * area, area * LANES, spare + 27 * LANES * LANES
+    _, _, time, weight, _, outputs, _, _, length, area, routine, nbytes = layer
+    taps, frame, mixed = length * area, area * PANEL, spare + 27 * LANES * PANEL
     a, b, c = splat(_MIXES[time, plane, 0]), splat(_MIXES[time, plane, 1]), splat(_MIXES[time, plane, 2])
     for channel in range(count):
         if channel % LANES == 0:
-            source = weight + (column * channels + first + channel) * taps
-            for k in range(0, taps * LANES, LANES):
-                transpose(source + k, channels * taps, spare + k * LANES, LANES)
-        kernel = spare + channel % LANES * taps * LANES
-        for k in range(0, frame if length > 1 else 0, LANES):
-            value = fma(load(kernel + k), a, load(kernel + frame + k) * b)
-            store(mixed + k, fma(load(kernel + 2 * frame + k), c, value))
-        transform_weights(index, mixed if length > 1 else kernel, LANES, target + channel * row, step)
+            start = (first + channel) * taps
+            invoke(routine, weight, nbytes, outputs, 0, 0, 0, 1, 0, column, start, LANES * taps, spare)
+        kernel = spare + channel % LANES * taps * PANEL
+        for k in range(area if length > 1 else 0):
+            tap = kernel + k * PANEL
+            store(mixed + k * LANES, fma(load(tap + 2 * frame), c, fma(load(tap), a, load(tap + frame) * b)))
+        source, spacing = (mixed, LANES) if length > 1 else (kernel, PANEL)
+        transform_weights(index, source, spacing, target + channel * row, step)
 
 
 @helper
@@ -143,7 +147,7 @@ def multiply_points(
     layer: tuple[int, ...], block: tuple[int, ...], plane: int, tiles: int, column: int, vectors: int
 ) -> None:
     """Fill the block's sums for some output channels of one panel."""
-    index, points, _, weight, stored, _, channels, width, length, area = layer
+    index, points, _, weight, stored, _, channels, width, _, _, _, nbytes = layer
     inputs, spacing, input_step, jump, sums, sum_step, kernels, spare = block
     if stored:
         for p in range(points):
@@ -151,16 +155,16 @@ def multiply_points(
             a, ahead = inputs + p * input_step, b - column % width + channels * width
             multiply(tiles, vectors, channels, a, spacing, 1, b, width, sums + p * sum_step, 0, ahead)
         return
-    step, taps, columns = CHUNK * PANEL + LINE, length * area, vectors * LANES
+    step, columns, chunk = CHUNK * PANEL + LINE, vectors * LANES, nbytes // channels * CHUNK
     for c in range(0, channels, CHUNK):
-        depth, source = min(CHUNK, channels - c), weight + (column * channels + c) * taps
+        depth, upcoming = min(CHUNK, channels - c), weight + column * nbytes + (c // CHUNK + 1) * chunk
         for j in range(0, columns, LANES):
             transform_kernels(layer, index, plane, column + j, c, depth, spare, kernels + j, PANEL, step)
         for p in range(points):
             # Fetch the next chunk's kernels, a few output channels for each point.
             for o in range(columns * p // points, columns * (p + 1) // points):
-                for k in range(taps * CHUNK, 2 * taps * CHUNK, LINE):
-                    prefetch(source + taps * channels * o + k)
+                for k in range(0, chunk, 4 * LINE):
+                    prefetch((upcoming + o * nbytes + k) >> 2)
             a, b = inputs + p * input_step + c // CHUNK * jump, kernels + p * step
             multiply(tiles, vectors, depth, a, spacing, 1, b, PANEL, sums + p * sum_step, c, 0)
 
@@ -174,7 +178,7 @@ def counted_energy(own: float, terms: int) -> float:
 @Kernel
 def _store_kernels(begin: int, end: int, context: int) -> None:
     threads, planes, stored, scratch = unpack(context, 0, 4)
-    layer, spare = unpack(context, 4, 10), scratch + begin * SPARE
+    layer, spare = unpack(context, 4, FIELDS), scratch + begin * SPARE
     index, outputs, channels, width = layer[0], layer[5], layer[6], layer[7]
     squares, across = channels // LANES * (outputs // LANES), outputs // LANES
     for square in range(squares * begin // threads, squares * end // threads):

@@ -38,7 +38,16 @@ from stepfold.backends.cpu.kernels.simd import (
     store,
     write,
 )
-from stepfold.backends.cpu.kernels.tiles import CHUNK, FAINT, LOUD, SPREAD, counted_energy, lay_out, multiply_points
+from stepfold.backends.cpu.kernels.tiles import (
+    CHUNK,
+    FAINT,
+    FIELDS,
+    LOUD,
+    SPREAD,
+    counted_energy,
+    lay_out,
+    multiply_points,
+)
 from stepfold.backends.cpu.kernels.winograd import (
     IN_SPACE,
     IN_TIME,
@@ -56,7 +65,8 @@ EDGES = ("zeros", "replicate", "reflect")
 _ABSENT = -1e-30
 # A clip's arguments: the address of each frame, then the first output frame, the range of outputs, and the planes.
 _CLIP = MAX_FRAMES + 4
-_ARGUMENTS = 50  # before the first clip's
+# Where each group of the kernel's arguments starts.
+_SIZES, _IMAGE, _EPILOGUE, _LAYER, _CLIPS = 8, 20, 30, 40, 40 + FIELDS
 
 Frame = tuple[int, int] | None  # a tensor's place and a frame's place in it; None for zeros
 
@@ -99,8 +109,8 @@ def cut_clips(frames: tuple[Frame, ...], stride: int, time: int) -> tuple[Clip, 
 def schedule(clips: int, down: int, across: int, index: int, outputs: int, stored: bool, threads: int) -> Blocks:
     """Choose blocks that keep the threads busy, with many tiles for each pass over the kernels, and short edges."""
     scheme = IN_SPACE[index]
-    most = min(384, 48 * max(1, 32 // scheme.points)) * 64 // PANEL
-    passing = 4 if stored else 12  # what a pass over the kernels costs, in tiles
+    most = min(384, (48 if stored else 96) * max(1, 32 // scheme.points)) * 64 // PANEL
+    passing = 6 if stored else 24  # what a pass over the kernels costs, in tiles
 
     def cost(blocks: Blocks) -> float:
         rows, columns, deep = (-(-size // count) for size, count in zip((down, across, clips), blocks, strict=False))
@@ -172,7 +182,7 @@ def convolve_frames(
     parts = (
         deep * planes * (pixels * channels + LINE),
         deep * planes * (tall * wide * scheme.tile**2 * share + LINE),
-        (pixels + 36) * LANES + 4 * share,
+        max((pixels + scheme.tile**2) * LANES, along.tile * share),
         tiles.block_floats(deep * tall * wide, scheme.points, channels),
     )
     threads = min(threads, math.prod(blocks))
@@ -185,14 +195,14 @@ def convolve_frames(
         threads,
         *(at(scratch), *parts, at(shared), at(marks), scheme.tile, along.tile, planes, rows, columns, *sizes, *blocks),
         *(height, width, channels, scheme.patch, step, *padding, EDGES.index(edges), along.patch, at(shared) + LINE),
-        *layer,
         *epilogue,
+        *layer,
         *table,
     )
     out = out.permute(0, 4, 1, 2, 3)
     if marks.any():
         geometry = frames, stride, padding, edges, scheme.upsamples
-        own = _restore_kernels(weight, index, time)[:outputs] if stored else weight
+        own = _restore_kernels(weight, index, time)[:outputs] if stored else weight.float()
         for n, *box in _marked_boxes(marks.view(batch, len(clips), *sizes[:2]), clips, scheme.tile, rows, columns):
             place = n, slice(None), *(slice(span.start, span.stop) for span in box)
             value = convolve_directly([piece[n : n + 1] for piece in pieces], own, bias, *geometry, *box)[0]
@@ -328,13 +338,13 @@ def _is_even(
 
 @helper
 def _clip(context: int, place: int) -> Any:
-    return unpack(context, _ARGUMENTS + place * _CLIP, _CLIP)
+    return unpack(context, _CLIPS + place * _CLIP, _CLIP)
 
 
 @helper
 def _convolve_plane(context: int, plane: int, part: tuple[int, ...], mixed: Any, convolved: Any, scratch: int) -> None:
     """`mixed` and `convolved` are an address, and the floats from one clip, plane and row to the next."""
-    tile, step, layer = unpack(context, 8, 1)[0], unpack(context, 24, 1)[0], unpack(context, 30, 10)
+    tile, step, layer = unpack(context, _SIZES, 1)[0], unpack(context, _IMAGE, 10)[4], unpack(context, _LAYER, FIELDS)
     (first, deep, _, tall, _, wide, start, own), index, channels, panel = part, layer[0], layer[6], layer[7]
     block, count = lay_out(layer, deep * tall * wide, scratch), 0
     inputs, spacing, input_step, jump, sums, sum_step, _, _ = block
@@ -363,8 +373,9 @@ def _convolve_plane(context: int, plane: int, part: tuple[int, ...], mixed: Any,
 
 @helper
 def _unmix_rectangle(context: int, part: tuple[int, ...], convolved: Any, spare: int) -> None:
-    (tile, _, _, rows, columns), epilogue = unpack(context, 8, 5), unpack(context, 40, 10)
-    (zeros, _, _, time), (first, deep, top, tall, left, wide, start, own) = unpack(context, 29, 4), part
+    (tile, _, _, rows, columns), epilogue = unpack(context, _SIZES, 5), unpack(context, _EPILOGUE, 10)
+    zeros, time = unpack(context, _IMAGE, 10)[9], unpack(context, _LAYER, FIELDS)[2]
+    first, deep, top, tall, left, wide, start, own = part
     out, outputs, addend, addend_row, step = epilogue[0], epilogue[1], epilogue[7], epilogue[8], convolved[2]
     for k in range(deep):
         frame, low, high, planes = _clip(context, first + k)[MAX_FRAMES:]
@@ -398,9 +409,9 @@ def _share(total: int, count: int, place: int) -> tuple[int, int]:
 @Kernel
 def _convolve_frames(begin: int, end: int, context: int) -> None:
     _, scratch, mixed_size, convolved_size, small_size, block_size, counter, marks = unpack(context, 0, 8)
-    tile, span, planes, rows, columns, down, across, clips = unpack(context, 8, 8)
-    blocks_down, blocks_across, blocks_deep, shares = unpack(context, 16, 4)
-    image, layer = unpack(context, 20, 10), unpack(context, 30, 10)
+    tile, span, planes, rows, columns, down, across, clips = unpack(context, _SIZES, 8)
+    blocks_down, blocks_across, blocks_deep, shares = unpack(context, _SIZES + 8, 4)
+    image, layer = unpack(context, _IMAGE, 10), unpack(context, _LAYER, FIELDS)
     channels, patch, step, above, before = image[2:7]
     scratch += begin * (mixed_size + convolved_size + small_size + block_size)
     spare = scratch + mixed_size + convolved_size

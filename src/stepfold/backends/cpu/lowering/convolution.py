@@ -13,9 +13,11 @@ from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels import group_norm
 from stepfold.backends.cpu.kernels.convolution import convolve, schedule
+from stepfold.backends.cpu.kernels.reader import FLOATS
 from stepfold.backends.cpu.kernels.simd import LANES
 from stepfold.backends.cpu.kernels.tiles import store_kernels, stored_shape
 from stepfold.backends.cpu.kernels.winograd import SCHEMES, Scheme
+from stepfold.backends.cpu.lowering.halves import as_stored
 from stepfold.backends.cpu.lowering.layers import (
     BYTE,
     MIN_FLOPS,
@@ -70,16 +72,23 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
 
         batch, outputs, rows, columns = spec(node).shape
         shape, channels = (batch, round_up(outputs), rows, columns), round_up(spec(x).shape[1])
-        weight, bias = padded(node, given["weight"], (shape[1], channels)), padded(node, given["bias"], shape[1:2])
+        weight, bias = operands(node, given)
         settings = {"stride": stride, "padding": padding, "norm": norm, "activate": activate}
         x, like = padded(node, x, (batch, channels)), spec(node).reshaped(*shape)
-        kernel = emit(node, convolve, x, weight, dense(node, bias), shape, like=like, **settings)
+        kernel = emit(node, convolve, x, weight, bias, shape, like=like, **settings)
         fast = stride == 1 and "winograd" not in skip
         schemes = [scheme for scheme in SCHEMES if scheme.upsamples == upsamples and (fast or scheme.tile == 1)]
         layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate, given["storable"]))))
         substitute(node, trimmed(node, kernel, 1))
         count += 1
     return count
+
+
+def operands(node: Node, given: dict[str, Any]) -> tuple[Node, Node | None]:
+    """Return a convolution's weight and bias, with whole vectors of channels. A half weight is read as it is."""
+    sizes, narrow = list(map(round_up, spec(given["weight"]).shape[:2])), as_stored(given["weight"])[0]
+    weight = padded(node, narrow if spec(narrow).dtype in FLOATS else given["weight"], sizes)
+    return weight, dense(node, padded(node, given["bias"], sizes[:1]))
 
 
 def estimate(scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bool, stored: bool) -> float:

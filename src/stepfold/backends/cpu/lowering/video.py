@@ -17,8 +17,8 @@ from stepfold.backends.cpu.kernels.simd import LANES
 from stepfold.backends.cpu.kernels.tiles import store_kernels, stored_shape
 from stepfold.backends.cpu.kernels.video import convolve_frames, cut_clips, schedule
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE, IN_TIME, Scheme
-from stepfold.backends.cpu.lowering.convolution import CACHED_BYTES, candidates
-from stepfold.backends.cpu.lowering.layers import BYTE, Form, Layer, dense, padded, round_up, trimmed
+from stepfold.backends.cpu.lowering.convolution import CACHED_BYTES, candidates, operands
+from stepfold.backends.cpu.lowering.layers import BYTE, Form, Layer, padded, round_up, trimmed
 from stepfold.graph import emit, spec, substitute
 from stepfold.passes.dependence import is_computed
 from stepfold.passes.frames import Reading, cut, forward_frames, reading
@@ -41,11 +41,10 @@ def lower_video_convolutions(graph: Graph, layers: list[Layer], skip: Collection
         pieces, frames = _pieces(node, read, last_readers)
         batch, outputs, *sizes = spec(node).shape
         shape, channels = (batch, round_up(outputs), *sizes), round_up(spec(given["weight"]).shape[1])
-        weight, bias = padded(node, given["weight"], (shape[1], channels)), padded(node, given["bias"], shape[1:2])
         pieces = [padded(node, piece, (batch, channels)) for piece in pieces]
         geometry = frames, (along, stride), read.padding[2::-2], read.edges
         like = spec(node).reshaped(*shape)
-        kernel = emit(node, convolve_frames, pieces, weight, dense(node, bias), shape, *geometry, like=like)
+        kernel = emit(node, convolve_frames, pieces, *operands(node, given), shape, *geometry, like=like)
         last_readers |= {frame.source: kernel for frame in read.frames if frame}
 
         def allowed(schemes: Any, size: int, stride: int, upsamples: bool) -> list[Scheme]:
@@ -121,8 +120,8 @@ def estimate(
         passes = blocks.down * blocks.across * min(batch * live, blocks.deep * len(along.inputs))
         moving = tiles * (blocks.shares * channels + outputs) / LANES * (12 * points + 10 * scheme.tile**2)
         if stored:
-            fetching = BYTE * nbytes * (len(along.inputs) if nbytes * len(along.inputs) <= CACHED_BYTES else passes)
+            fetching = 2 * BYTE * nbytes * (len(along.inputs) if nbytes * len(along.inputs) <= CACHED_BYTES else passes)
             times.append(max(products, fetching) + 0.2 * min(products, fetching) + moving)
         else:
-            times.append(1.05 * products + moving + passes * kernels * (16 * along.size * scheme.size**2 + 4 * points))
-    return *times, len(along.inputs) * (kernels * 10 * along.size * scheme.size**2 + BYTE * nbytes)
+            times.append(1.05 * products + moving + passes * kernels * (24 * along.size * scheme.size**2 + 4 * points))
+    return *times, 5 * BYTE * nbytes * len(along.inputs)
