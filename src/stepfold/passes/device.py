@@ -6,8 +6,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from stepfold.graph import aten, emit, is_random, is_tensor, results, source, spec, substitute
+from stepfold.graph import arguments, aten, emit, is_random, is_tensor, results, source, spec, substitute
+from stepfold.passes.video_input import join_inputs
 
+_LAYOUTS = (aten.conv2d.default, 4, torch.channels_last), (aten.conv3d.default, 5, torch.channels_last_3d)
 # ATen accumulates these in single precision. Exported, they become chains of half-precision operations.
 _REDUCTIONS = (
     *(aten.layer_norm, aten.group_norm, aten.instance_norm, aten.rms_norm, aten.softmax, aten.log_softmax),
@@ -48,14 +50,19 @@ def is_on(graph: Graph, device: torch.device) -> bool:
 
 def channels_last(graph: Graph) -> int:
     """Give cuDNN its own layout. One convolution's result keeps it, so the conversions after the first cost nothing."""
-    convolutions = graph.find_nodes(op="call_function", target=aten.conv2d.default)
-    convolutions = [node for node in convolutions if len(spec(node).shape) == 4]
-    for node in convolutions:
-        for i, item in enumerate(node.args[:2]):
-            # A clone, unlike `contiguous`, is known to take memory, so a weight's is kept only within the budget.
-            function = aten.clone.default if i and spec(item).shape[2:] != (1, 1) else aten.contiguous.default
-            node.update_arg(i, emit(node, function, item, memory_format=torch.channels_last, like=spec(item)))
-    return len(convolutions)
+    join_inputs(graph)
+    count = 0
+    for target, rank, layout in _LAYOUTS:
+        for node in graph.find_nodes(op="call_function", target=target):
+            # ATen has its own kernel for a depthwise 3-D convolution, in the standard layout.
+            if len(spec(node).shape) != rank or (rank == 5 and arguments(node)["groups"] != 1):
+                continue
+            for i, item in enumerate(node.args[:2]):
+                # A clone, unlike `contiguous`, is known to take memory, so a weight's is kept only within the budget.
+                function = aten.clone.default if i and set(spec(item).shape[2:]) != {1} else aten.contiguous.default
+                node.update_arg(i, emit(node, function, item, memory_format=layout, like=spec(item)))
+            count += 1
+    return count
 
 
 def widen_reductions(graph: Graph, attention: bool) -> int:

@@ -254,3 +254,13 @@ def test_rounding_to_fp8_joins_the_operation_before_it():
     end.args = ((emit(end, to_fp8, positive, inputs[1], like=Spec(x.shape, FP8, x.device)),),)
     assert fusion.fuse_rows(graph) == 2
     assert torch.equal(to_function(graph)(x, scale)[0].float(), to_fp8(x.relu(), scale).float())
+
+
+def test_a_causal_block_of_a_video_autoencoder():
+    def body(m, x):
+        hidden = m.first(F.pad(torch.cat([x[:, :, :1], x], 2), (1, 1, 1, 1, 1, 0)))
+        hidden = F.interpolate(F.silu(F.normalize(hidden, dim=1) * 4), scale_factor=2.0)
+        return F.silu(F.group_norm(m.second(F.pad(hidden, (1, 1, 1, 1, 2, 0), "replicate")), 4))
+
+    done = passes(body, (1, 16, 2, 4, 5), first=nn.Conv3d(16, 16, 3), second=nn.Conv3d(16, 16, 3))
+    assert (done["convolution"], done["norms"]) == (4, 1) and done["fuse_rows"]

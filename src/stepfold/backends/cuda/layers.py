@@ -39,7 +39,7 @@ def lower_upsampled(graph: Graph) -> int:
             substitute(node, emit(node, convolve_doubled, x, kernels, given["bias"], like=spec(node)))
             count += 1
     for node in [node for node in graph.nodes if is_plain(node) and doubles(node) and node.users]:
-        if len(spec(node).shape) != 4:
+        if len(spec(node).shape) != 4:  # A video's frames may be doubled too.
             continue
         substitute(node, emit(node, doubled, node.args[0], like=spec(node)))
         count += 1
@@ -62,7 +62,7 @@ def lower_convolutions(graph: Graph) -> int:
     """cuDNN wants a channels-last copy of a weight. Where the windows are much smaller than that, copy them instead."""
     count = 0
     for node, given in _layers(graph, aten.conv2d.default):
-        like, (x, weight, bias, *settings) = spec(node), given.values()
+        like, (x, weight, bias, *_) = spec(node), given.values()
         if len(like.shape) != 4:
             continue
         count += 1
@@ -78,16 +78,25 @@ def lower_convolutions(graph: Graph) -> int:
         elif product and (size, padding) == (3, 1) and 2 * _pixels(node) <= channels:
             windows = emit(node, patches, x, stride, height, width, like=rows)
         else:
-            if bias is not None:  # ATen would add it in a kernel of its own.
-                bare = emit(node, aten.conv2d.default, x, weight, None, *settings, like=like)
-                bias = emit(node, aten.reshape.default, bias, (channels, 1, 1), like=like.reshaped(channels, 1, 1))
-                substitute(node, emit(node, aten.add.Tensor, bare, bias, like=like))
+            _part_bias(node, given)
             continue
         matrix = emit(node, aten.reshape.default, weight, (channels, depth), like=like.reshaped(channels, depth))
         layer = deep_linear if size == 3 else aten.linear.default
         result = emit(node, layer, windows, matrix, bias, like=like.reshaped(*rows.shape[:3], channels))
         substitute(node, emit(node, aten.permute.default, result, (0, 3, 1, 2), like=like))
+    for node, given in _layers(graph, aten.conv3d.default):
+        count += len(spec(node).shape) == 5 and _part_bias(node, given)
     return count
+
+
+def _part_bias(node: Node, given: dict[str, Any]) -> bool:
+    """ATen would add a convolution's bias in a kernel of its own. Apart, it can join what follows."""
+    if given["bias"] is not None:
+        like, shape = spec(node), (spec(node).shape[1], *[1] * (len(spec(node).shape) - 2))
+        bare = emit(node, node.target, *(given | {"bias": None}).values(), like=like)  # type: ignore[arg-type]
+        bias = emit(node, aten.reshape.default, given["bias"], shape, like=like.reshaped(*shape))
+        substitute(node, emit(node, aten.add.Tensor, bare, bias, like=like))
+    return given["bias"] is not None
 
 
 def lower_group_norms(graph: Graph) -> int:

@@ -113,7 +113,8 @@ def estimate(
     )
     live = sum(clip.planes.bit_count() for clip in clips)
     tiles, kernels = batch * live * down * across, channels * outputs / LANES
-    products, nbytes = 1.1 * points * tiles * kernels, 4 * points * channels * outputs
+    # A block of the largest tiles overflows the second-level cache.
+    products, nbytes = (1.1 if scheme.tile < 6 else 1.25) * points * tiles * kernels, 4 * points * channels * outputs
     times = []
     for stored in (True, False):
         blocks = schedule(batch * len(clips), down, across, index, outputs, stored, torch.get_num_threads())
