@@ -22,6 +22,7 @@ _PADS = {
     aten.reflection_pad3d.default: "reflect",
 }
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
+_VIEWS = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
 _NO_PADDING = ("zeros", 0, 0, 0, 0)
 
 
@@ -92,15 +93,14 @@ def forward_frames(graph: Graph) -> int:
     """A video that is only a run of another's frames, such as a cache or a padding by nothing, becomes a view of it."""
     changed = 0
     for node in [node for node in graph.nodes if calls(node, aten.cat.default, aten.slice.Tensor, *_PADS)]:
-        if len(spec(node).shape) != 5 or type(length := _length(node)) is not int or not length:
+        if len(spec(node).shape) != 5 or type(length := length_of(node)) is not int or not length:
             continue
         first = _origin(node, 0, 0)[0]
         if not first or first.source in (node, node.args[0] if node.target is aten.slice.Tensor else None):
             continue
         source, start = first
-        if len(spec(source).shape) == 5 and all(
-            _origin(node, i, 0)[0] == (source, start + i) for i in range(1, length)
-        ):
+        in_order = all(_origin(node, i, 0)[0] == (source, start + i) for i in range(1, length))
+        if in_order and len(spec(source).shape) == 5:
             substitute(node, cut(node, source, start, start + length))
             changed += 1
     return changed
@@ -141,7 +141,7 @@ def _origin(node: Node, place: int, depth: int) -> tuple[Frame | None, tuple[Any
         source, earlier, step = _moved(node, place) or _changed(node, place) or (None, 0, None)
         if not source or (step and len(steps) == depth) or spec(source).dtype != spec(node).dtype:
             return Frame(node, place), tuple(steps)
-        if not 0 <= earlier < _length(source):
+        if not 0 <= earlier < length_of(source):
             break
         node, place, steps = source, earlier, [*steps, step] if step else steps
     return None, ()
@@ -156,27 +156,29 @@ def _moved(node: Node, place: int) -> tuple[Node, int, None] | None:
         return (given["self"], place + sum(before), None) if all(type(size) is int for size in before) else None
     if calls(node, aten.cat.default) and _is_along_time(node):
         for part in node.args[0]:
-            if len(spec(part).shape) != 5 or not isinstance(length := _length(part), int):
+            if len(spec(part).shape) != 5 or not isinstance(length := length_of(part), int):
                 return None
             if place < length:
                 return part, place, None
             place -= length
-    if calls(node, aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default) and _is_along_time(
-        node
-    ):
+    if calls(node, *_VIEWS) and _is_along_time(node):
         given = arguments(node)
-        start, step, length = given.get("start", given.get("index")) or 0, given.get("step", 1), _length(given["self"])
+        start, step, length = (
+            given.get("start", given.get("index")) or 0,
+            given.get("step", 1),
+            length_of(given["self"]),
+        )
         if all(type(number) is int for number in (start, step, length)):
             return given["self"], (max(0, start + length) if start < 0 else start) + step * place, None
     if (copies := repetition(node)) and copies.dim == 2 and len(spec(node).shape) == 5:
-        return copies.x, place // copies.times if copies.interleaves else place % _length(copies.x), None
+        return copies.x, place // copies.times if copies.interleaves else place % length_of(copies.x), None
     return None
 
 
 def _changed(node: Node, place: int) -> tuple[Node, int, Any] | None:
     """Likewise for padding and doubling, and say which. A place outside the tensor stands for zeros."""
     if doubles(node):
-        return node.args[0], place * _length(node.args[0]) // _length(node), "both"
+        return node.args[0], place * length_of(node.args[0]) // length_of(node), "both"
     if len(spec(node).shape) != 5:
         return None
     if (copies := repetition(node)) and copies[1:] in ((3, 2, True), (4, 2, True)):
@@ -184,7 +186,7 @@ def _changed(node: Node, place: int) -> tuple[Node, int, Any] | None:
     if not calls(node, *_PADS):
         return None
     x, amounts, *rest = arguments(node).values()
-    edges, amounts, length = _PADS[node.target], (*amounts, *[0] * (6 - len(amounts))), _length(x)
+    edges, amounts, length = _PADS[node.target], (*amounts, *[0] * (6 - len(amounts))), length_of(x)
     if len(amounts) > 6 or any(rest) or not all(type(size) is int and size >= 0 for size in (*amounts, length)):
         return None
     place -= amounts[4]
@@ -219,7 +221,8 @@ def _is_along_time(node: Any) -> bool:
     return len(shape) == 5 and type(shape[2]) is int and arguments(node)["dim"] in (2, -3)
 
 
-def _length(node: Node) -> Any:
+def length_of(node: Node) -> Any:
+    """Return the frames in a video, or 1 for a picture."""
     return spec(node).shape[2] if len(spec(node).shape) == 5 else 1
 
 

@@ -6,7 +6,7 @@ from helpers import UNUSUAL, error, same
 from torch.nn import functional as F
 
 from stepfold.backends.cpu import kernels
-from stepfold.backends.cpu.kernels import layout, tiles, video
+from stepfold.backends.cpu.kernels import clips, layout, tiles, video
 from stepfold.backends.cpu.kernels.pixel_norm import DIVISORS, normalise, normalise_directly
 from stepfold.backends.cpu.kernels.reader import FLOATS
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE, IN_TIME
@@ -97,7 +97,7 @@ def test_half_weights_are_read_in_place(dtype):
 
 def test_planes_that_meet_only_zeros_or_repeats_vanish():
     def planes(frames, time=4):
-        return sum(clip.planes.bit_count() for clip in video.cut_clips(tuple(frames), 1, time))
+        return sum(clip.planes.bit_count() for clip in clips.cut_clips(tuple(frames), 1, time))
 
     assert planes([(0, 0), (0, 0), *((0, t) for t in range(9))]) == 13
     assert planes([None, None, (0, 0)]) == 1

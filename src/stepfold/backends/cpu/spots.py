@@ -22,7 +22,8 @@ from stepfold.backends.cpu.kernels.linear import linear
 from stepfold.backends.cpu.kernels.pixel_norm import normalise, normalise_directly
 from stepfold.backends.cpu.kernels.simd import PANEL
 from stepfold.backends.cpu.kernels.tiles import sample_kernels
-from stepfold.backends.cpu.kernels.video import convolve_directly, convolve_frames
+from stepfold.backends.cpu.kernels.video import convolve_frames
+from stepfold.backends.cpu.kernels.video_direct import convolve_directly
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE
 from stepfold.backends.cpu.lowering.sharing import attend_shared, convolve_shared
 from stepfold.base.accuracy import LIMITS, check

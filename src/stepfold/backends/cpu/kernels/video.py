@@ -4,22 +4,20 @@ The frames may lie in several tensors, be repeated or be zeros, so that no paddi
 
 A *clip* is the few frames that one tile along time reads. Mixing them gives *planes*; each plane is convolved as a
 picture, and mixing the results gives the clip's output frames. A thread does all of that for one rectangle at a time,
-so that the planes stay in cache. A plane that only zeros or repeats go into vanishes, and is left out.
+so that the planes stay in cache.
 
 As with pictures, a tile that is not finite, or whose windows differ widely in size, is computed directly.
 """
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from stepfold.backends.cpu.kernels import buffers, tiles
+from stepfold.backends.cpu.kernels.clips import Clip, Frame, cut_clips, schedule
 from stepfold.backends.cpu.kernels.epilogue import describe
 from stepfold.backends.cpu.kernels.launch import Kernel, at, unpack
 from stepfold.backends.cpu.kernels.layout import dense_frames
@@ -48,6 +46,13 @@ from stepfold.backends.cpu.kernels.tiles import (
     lay_out,
     multiply_points,
 )
+from stepfold.backends.cpu.kernels.video_direct import (
+    EDGES,
+    convolve_directly,
+    marked_boxes,
+    restore_kernels,
+    source_of,
+)
 from stepfold.backends.cpu.kernels.winograd import (
     IN_SPACE,
     IN_TIME,
@@ -59,76 +64,12 @@ from stepfold.backends.cpu.kernels.winograd import (
     unmix_frames,
 )
 
-# How a picture is continued beyond its edges.
-EDGES = ("zeros", "replicate", "reflect")
 # The energy of a pixel that is only padding.
 _ABSENT = -1e-30
 # A clip's arguments: the address of each frame, then the first output frame, the range of outputs, and the planes.
 _CLIP = MAX_FRAMES + 4
 # Where each group of the kernel's arguments starts.
 _SIZES, _IMAGE, _EPILOGUE, _LAYER, _CLIPS = 8, 20, 30, 40, 40 + FIELDS
-
-Frame = tuple[int, int] | None  # a tensor's place and a frame's place in it; None for zeros
-
-
-class Clip(NamedTuple):
-    frames: tuple[Frame, ...]
-    start: int  # the output frame at which its tile begins, which may be negative
-    low: int  # The outputs of the tile that are wanted are from this
-    high: int  # to before this.
-    planes: int  # a bit for each that does not vanish
-
-
-class Blocks(NamedTuple):
-    """How the work is divided. A block is a rectangle of tiles in some clips, and a share of the output channels."""
-
-    down: int
-    across: int
-    deep: int
-    shares: int
-
-
-@lru_cache(maxsize=4096)
-def cut_clips(frames: tuple[Frame, ...], stride: int, time: int) -> tuple[Clip, ...]:
-    """Cover the outputs with tiles, starting wherever that leaves the fewest planes."""
-    scheme = IN_TIME[time]
-    count = (len(frames) - scheme.size) // stride + 1
-
-    def clip(start: int) -> Clip:
-        read = tuple(frames[min(max(start * stride + i, 0), len(frames) - 1)] for i in range(scheme.patch))
-        low, high = max(0, -start), min(scheme.tile, count - start)
-        mixes = scheme.inputs @ np.array([[a == b and a is not None for b in read] for a in read])
-        live = (np.abs(mixes).max(axis=1) > 1e-9) & (np.abs(scheme.outputs[low:high]).max(axis=0) > 1e-9)
-        return Clip(read, start, low, high, sum(1 << int(i) for i in np.flatnonzero(live)))
-
-    cuts = [tuple(map(clip, range(-early, count, scheme.tile))) for early in range(scheme.tile)]
-    return min(cuts, key=lambda clips: (sum(item.planes.bit_count() for item in clips), len(clips)))
-
-
-@lru_cache(maxsize=4096)
-def schedule(clips: int, down: int, across: int, index: int, outputs: int, stored: bool, threads: int) -> Blocks:
-    """Choose blocks that keep the threads busy, with many tiles for each pass over the kernels, and short edges."""
-    scheme = IN_SPACE[index]
-    most = min(384, (48 if stored else 96) * max(1, 32 // scheme.points)) * 64 // PANEL
-    passing = 6 if stored else 24  # what a pass over the kernels costs, in tiles
-
-    def cost(blocks: Blocks) -> float:
-        rows, columns, deep = (-(-size // count) for size, count in zip((down, across, clips), blocks, strict=False))
-        each = clips * down * across / math.prod(blocks[:3])
-        work = (each + passing + 0.1 * deep * (rows + columns)) / blocks.shares + 20 * each / outputs
-        return -(-math.prod(blocks) // threads) * work
-
-    def counts(size: int, longest: int) -> list[int]:
-        return sorted({-(-size // length) for length in range(1, longest + 1)})
-
-    choices = []
-    for rows in counts(down, most):
-        for columns in counts(across, most // -(-down // rows)):
-            whole = (rows, columns) == (1, 1)
-            for deep in counts(clips, most // (down * across)) if whole else [clips]:
-                shares = min(outputs // LANES, -(-threads // (rows * columns * deep)))
-                choices += {Blocks(rows, columns, deep, 1), Blocks(rows, columns, deep, shares)}
-    return min(choices, key=lambda blocks: (cost(blocks), blocks))
 
 
 def convolve_frames(
@@ -158,27 +99,14 @@ def convolve_frames(
     kernels = tiles.transform_all(weight, index, time, buffers.empty) if at_once else weight
     layer = tiles.describe_kernels(outputs, channels, index, time, kernels, stored or at_once)
 
-    clips, table = cut_clips(frames, stride[0], time), []
-    places = [(at(piece), piece.stride(0), piece.stride(2)) for piece in pieces]
-    for n in range(batch):
-        for clip in clips:
-            found = [
-                item and places[item[0]][0] + n * places[item[0]][1] + item[1] * places[item[0]][2]
-                for item in clip.frames
-            ]
-            table += [
-                *(item or 0 for item in found),
-                *[0] * (MAX_FRAMES - len(found)),
-                n * length + clip.start,
-                *clip[2:],
-            ]
-
+    clips = cut_clips(frames, stride[0], time)
     sizes = -(-rows // scheme.tile), -(-columns // scheme.tile), batch * len(clips)
     blocks = schedule(sizes[2], *sizes[:2], index, outputs, stored or at_once, threads)
     tall, wide, deep = (-(-size // count) for size, count in zip(sizes, blocks, strict=False))
     step = scheme.tile // 2 if scheme.upsamples else scheme.tile * stride[1]
     pixels = ((tall - 1) * step + scheme.patch) * ((wide - 1) * step + scheme.patch)
     planes, share = len(along.inputs), -(-outputs // LANES // blocks.shares) * LANES
+    # A thread's scratch: planes before and after their convolution, energies or a pixel's results, and a block.
     parts = (
         deep * planes * (pixels * channels + LINE),
         deep * planes * (tall * wide * scheme.tile**2 * share + LINE),
@@ -197,13 +125,13 @@ def convolve_frames(
         *(height, width, channels, scheme.patch, step, *padding, EDGES.index(edges), along.patch, at(shared) + LINE),
         *epilogue,
         *layer,
-        *table,
+        *_describe_clips(pieces, clips, length),
     )
     out = out.permute(0, 4, 1, 2, 3)
     if marks.any():
         geometry = frames, stride, padding, edges, scheme.upsamples
-        own = _restore_kernels(weight, index, time)[:outputs] if stored else weight.float()
-        for n, *box in _marked_boxes(marks.view(batch, len(clips), *sizes[:2]), clips, scheme.tile, rows, columns):
+        own = restore_kernels(weight, index, time)[:outputs] if stored else weight.float()
+        for n, *box in marked_boxes(marks.view(batch, len(clips), *sizes[:2]), clips, scheme.tile, rows, columns):
             place = n, slice(None), *(slice(span.start, span.stop) for span in box)
             value = convolve_directly([piece[n : n + 1] for piece in pieces], own, bias, *geometry, *box)[0]
             value = value if addend is None else value + addend.expand(shape)[place]
@@ -211,64 +139,14 @@ def convolve_frames(
     return out
 
 
-def convolve_directly(
-    pieces: Sequence[Tensor],
-    weight: Tensor,
-    bias: Tensor | None,
-    frames: tuple[Frame, ...],
-    stride: tuple[int, int],
-    padding: tuple[int, int],
-    edges: str,
-    upsamples: bool,
-    *box: range,
-) -> Tensor:
-    """Have ATen compute a range of the result's frames, rows and columns."""
-    strides, sources, inside = (*stride, stride[1]), [], []
-    spans = zip(box, strides, (0, *padding), weight.shape[2:], strict=True)
-    read = [range(span.start * step - pad, span[-1] * step - pad + size) for span, step, pad, size in spans]
-    for span, size in zip(read[1:], pieces[0].shape[3:], strict=True):
-        places = [_source(i, size << upsamples, EDGES.index(edges)) for i in span]
-        sources.append(torch.tensor(places, device="cpu") >> upsamples)
-        inside.append(sources[-1] >= 0)
-    found = [
-        item and pieces[item[0]][:, :, item[1], sources[0][:, None], sources[1]]
-        for item in map(frames.__getitem__, read[0])
-    ]
-    zeros = pieces[0].new_zeros(*pieces[0].shape[:2], *map(len, sources))
-    x = torch.stack([zeros if item is None else item for item in found], 2)
-    return F.conv3d(torch.where(inside[0][:, None] & inside[1], x, 0), weight, bias, strides)
-
-
-def _marked_boxes(marks: Tensor, clips: Sequence[Clip], tile: int, rows: int, columns: int) -> list[Any]:
-    """Return an item of the batch, frames, rows and columns for each run of rows of tiles that have marks."""
-    boxes, marked = [], marks.numpy() != 0
-    for n, i in zip(*np.nonzero(marked.any(axis=(2, 3))), strict=True):
-        clip, lines = clips[i], np.flatnonzero(marked[n, i].any(axis=1))
-        for run in np.split(lines, np.flatnonzero(np.diff(lines) > 1) + 1):
-            across = np.flatnonzero(marked[n, i, run].any(axis=0))
-            spans = [range(x[0] * tile, min(size, (x[-1] + 1) * tile)) for x, size in ((run, rows), (across, columns))]
-            boxes.append((int(n), range(clip.start + clip.low, clip.start + clip.high), *spans))
-    return boxes
-
-
-def _restore_kernels(stored: Tensor, index: int, time: int) -> Tensor:
-    """Undo `store_kernels`. The layer's own weight may be gone: it may have been merged, folded or widened."""
-    along, across = (torch.from_numpy(scheme.taps).float() for scheme in (IN_TIME[time], IN_SPACE[index]))
-    square = torch.kron(across, across)
-    planes, points = (matrix.any(0).nonzero()[:, 0] for matrix in (along, square))
-    taps = torch.einsum("tp,kq,pqoiw->owitk", along[:, planes], square[:, points], stored[planes[:, None], :, points])
-    taps = torch.where(taps.abs() < tiles.TAP_NOISE * taps.abs().amax((3, 4), keepdim=True), 0, taps)
-    return taps.flatten(0, 1).unflatten(3, (len(across), len(across)))
-
-
-@helper
-def _source(place: int, size: int, edges: int) -> int:
-    """Return the row or column that a padded picture has at a place, or -1 for zeros."""
-    if 0 <= place < size:
-        return place
-    if edges == 2:
-        place = -place if place < 0 else 2 * size - 2 - place
-    return min(max(place, 0), size - 1) if edges else -1
+def _describe_clips(pieces: Sequence[Tensor], clips: Sequence[Clip], length: int) -> Iterator[int]:
+    starts = [(at(piece), piece.stride(0), piece.stride(2)) for piece in pieces]
+    for n in range(len(pieces[0])):
+        for clip in clips:
+            for frame in (*clip.frames, *[None] * (MAX_FRAMES - len(clip.frames))):
+                start, item_step, frame_step = starts[frame[0]] if frame else (0, 0, 0)
+                yield start + n * item_step + frame[1] * frame_step if frame else 0
+            yield from (n * length + clip.start, clip.low, clip.high, clip.planes)
 
 
 @helper
@@ -285,9 +163,9 @@ def _mix_rectangle(
     height, width, channels, _, _, _, _, edges, frames, zeros = image
     top, left, rows, columns = box
     for i in range(rows):
-        y = _source(top + i, height, edges)
+        y = source_of(top + i, height, edges)
         for j in range(columns):
-            x = _source(left + j, width, edges)
+            x = source_of(left + j, width, edges)
             inside, pixel = x >= 0 and y >= 0, (y * width + x) * channels
             store(energies, splat(_ABSENT))
             for k in range(frames if inside else 0):

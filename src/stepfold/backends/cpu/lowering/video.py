@@ -5,7 +5,7 @@ It absorbs padding, frame caches, repeated frames and a twofold nearest upsampli
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -13,15 +13,16 @@ import torch
 from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels import layout
+from stepfold.backends.cpu.kernels.clips import cut_clips, schedule
 from stepfold.backends.cpu.kernels.simd import LANES
 from stepfold.backends.cpu.kernels.tiles import store_kernels, stored_shape
-from stepfold.backends.cpu.kernels.video import convolve_frames, cut_clips, schedule
+from stepfold.backends.cpu.kernels.video import convolve_frames
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE, IN_TIME, Scheme
 from stepfold.backends.cpu.lowering.convolution import CACHED_BYTES, candidates, operands
 from stepfold.backends.cpu.lowering.layers import BYTE, Form, Layer, padded, round_up, trimmed
 from stepfold.graph import emit, spec, substitute
 from stepfold.passes.dependence import is_computed
-from stepfold.passes.frames import Reading, cut, forward_frames, reading
+from stepfold.passes.frames import Reading, cut, forward_frames, length_of, reading
 
 # Tiles of 6 in space with more than 2 along time would round four times as much, and gain little.
 _MAX_TILE = 16
@@ -46,12 +47,10 @@ def lower_video_convolutions(graph: Graph, layers: list[Layer], skip: Collection
         like = spec(node).reshaped(*shape)
         kernel = emit(node, convolve_frames, pieces, *operands(node, given), shape, *geometry, like=like)
         last_readers |= {frame.source: kernel for frame in read.frames if frame}
-
-        def allowed(schemes: Any, size: int, stride: int, upsamples: bool) -> list[Scheme]:
-            fast = stride == 1 and "winograd" not in skip
-            return [s for s in schemes if (s.size, s.upsamples) == (size, upsamples) and (fast or s.tile == 1)]
-
-        pairs = product(allowed(IN_SPACE, size, stride, read.doubled), allowed(IN_TIME, length, along, False))
+        fast = "winograd" not in skip
+        pairs = product(
+            _fitting(IN_SPACE, size, fast and stride == 1, read.doubled), _fitting(IN_TIME, length, fast and along == 1)
+        )
         layers.append(Layer(kernel, [form for pair in pairs for form in _forms(kernel, *pair, given["storable"])]))
         substitute(node, trimmed(node, kernel, 1))
         count += 1
@@ -70,19 +69,18 @@ def _pieces(node: Node, read: Reading, last_readers: dict[Node, Node]) -> tuple[
         places.setdefault(frame.source, []).append(frame.place)
     pieces = []
     for source, used in places.items():
-        if (
-            source in last_readers
-            and is_computed(source)
-            and len(set(used)) < spec(source).numel // math.prod(spec(source).shape[:2] + spec(source).shape[-2:])
-        ):
+        if source in last_readers and is_computed(source) and len(set(used)) < length_of(source):
             piece = cut(before := last_readers[source].next, source, min(used), max(used) + 1)
             pieces.append(emit(before, layout.copy, piece, 1, like=spec(piece)))
         else:
             pieces.append(cut(node, source, min(used), max(used) + 1))
-    order = list(places)
-    return pieces, tuple(
-        item and (order.index(item.source), item.place - min(places[item.source])) for item in read.frames
-    )
+    starts = {source: (i, min(used)) for i, (source, used) in enumerate(places.items())}
+    frames = [item and (starts[item.source][0], item.place - starts[item.source][1]) for item in read.frames]
+    return pieces, tuple(frames)
+
+
+def _fitting(schemes: Sequence[Scheme], size: int, fast: bool, upsamples: bool = False) -> list[Scheme]:
+    return [item for item in schemes if (item.size, item.upsamples) == (size, upsamples) and (fast or item.tile == 1)]
 
 
 def _forms(kernel: Any, scheme: Scheme, along: Scheme, storable: bool) -> Iterator[Form]:
@@ -105,12 +103,8 @@ def estimate(
 ) -> tuple[float, ...]:
     """Predict the time with stored kernels, without them, and of storing them, in vector multiply-adds."""
     scheme, along, (batch, outputs, _, rows, columns) = IN_SPACE[index], IN_TIME[time], shape
-    clips, points, down, across = (
-        cut_clips(frames, stride, time),
-        scheme.points,
-        -(-rows // scheme.tile),
-        -(-columns // scheme.tile),
-    )
+    clips, points = cut_clips(frames, stride, time), scheme.points
+    down, across = -(-rows // scheme.tile), -(-columns // scheme.tile)
     live = sum(clip.planes.bit_count() for clip in clips)
     tiles, kernels = batch * live * down * across, channels * outputs / LANES
     # A block of the largest tiles overflows the second-level cache.
