@@ -147,7 +147,7 @@ def _origin(node: Node, place: int, depth: int) -> tuple[Frame | None, tuple[Any
     return None, ()
 
 
-def _moved(node: Node, place: int) -> tuple[Node, int, None] | None:
+def _moved(node: Any, place: int) -> tuple[Node, int, None] | None:
     """Return the tensor from which a node copies a frame as it is, and the frame's place there."""
     if calls(node, operator.getitem) and calls(split := node.args[0], *_SPLITS) and _is_along_time(split):
         given, length = arguments(split), spec(split.args[0]).shape[2]
@@ -175,7 +175,7 @@ def _moved(node: Node, place: int) -> tuple[Node, int, None] | None:
     return None
 
 
-def _changed(node: Node, place: int) -> tuple[Node, int, Any] | None:
+def _changed(node: Any, place: int) -> tuple[Node, int, Any] | None:
     """Likewise for padding and doubling, and say which. A place outside the tensor stands for zeros."""
     if doubles(node):
         return node.args[0], place * length_of(node.args[0]) // length_of(node), "both"
@@ -198,7 +198,7 @@ def _changed(node: Node, place: int) -> tuple[Node, int, Any] | None:
 
 def repetition(node: Any) -> Repetition | None:
     """Match a repetition along one dimension. `repeat_interleave` is recorded as a broadcast and a reshape."""
-    x = node.args[0] if node.args else None
+    x: Any = node.args[0] if node.args else None
     interleaves = calls(node, aten.reshape.default, aten.flatten.using_ints) and calls(x, aten.expand.default)
     if interleaves and calls(spread := x.args[0], aten.unsqueeze.default):
         x = spread.args[0]

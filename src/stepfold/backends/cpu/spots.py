@@ -121,7 +121,7 @@ def _convolve_frames(
     result: Tensor, pieces: Any, weight: Tensor, bias: Any, shape: Any, *given: Any, **rest: Any
 ) -> Pair:
     (channels, kernels), rows = sample_kernels(weight, rest["stored"]), _ends(shape[3])
-    operands = pieces, kernels, None if bias is None else bias[channels], *given, IN_SPACE[rest["index"]].upsamples
+    operands: Any = pieces, kernels, None if bias is None else bias[channels], *given, IN_SPACE[rest["index"]].upsamples
     bands = [convolve_directly(*operands, range(shape[2]), range(row, row + 1), range(shape[4])) for row in rows]
 
     def pick(video: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def _normalise(result: Tensor, x: Tensor, axis: int, *given: Any, **rest: Any) -
     along = x.ndim - 2 - (axis == x.ndim - 1)
 
     def pick(video: Tensor) -> Tensor:
-        return video[(*[slice(None)] * along, _ends(x.shape[along]))]
+        return video.movedim(along, 0)[_ends(x.shape[along])].movedim(0, along)
 
     rest |= {name: pick(rest[name]) for name in ("factor", "addend") if name in rest}
     return pick(result), normalise_directly(pick(x), axis, *given, **rest)

@@ -65,7 +65,7 @@ def schedule(clips: int, down: int, across: int, index: int, outputs: int, store
     def counts(size: int, longest: int) -> list[int]:
         return sorted({-(-size // length) for length in range(1, longest + 1)})
 
-    choices = []
+    choices: list[Blocks] = []
     for rows in counts(down, most):
         for columns in counts(across, most // -(-down // rows)):
             whole = (rows, columns) == (1, 1)

@@ -76,7 +76,8 @@ def _after_upsampling(scheme: Scheme) -> Scheme:
     return Scheme(f"upsampled {scheme.name}", inputs[kept], scheme.weights[kept], scheme.outputs[:, kept], True)
 
 
-_POINT, _DIRECT = Scheme("point", *[np.eye(1)] * 3), Scheme("direct", np.eye(3), np.eye(3), np.ones((1, 3)))
+_POINT = Scheme("point", np.eye(1), np.eye(1), np.eye(1))
+_DIRECT = Scheme("direct", np.eye(3), np.eye(3), np.ones((1, 3)))
 _SMALLEST, _LARGEST = _toom_cook(0, 1, -1), _toom_cook(0, 1, -1, 2, -2, 1 / 2, -1 / 2)
 _FOR_DOUBLED = _toom_cook(0, 1, -1, 2, -2)
 SCHEMES = (
