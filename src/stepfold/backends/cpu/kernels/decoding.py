@@ -120,7 +120,8 @@ class _Span:
         if not self._way.kind:
             return self._builder.bitcast(self._word(32 * index)[0], VECTOR)
         last = self._way.compute is torch.bfloat16  # Making the pairs is then the formula's last rounding.
-        return self._emit.pairs(*(self._computed(2 * index + i, not last) for i in range(2)), INTERLEAVED)
+        first, second = (self._computed(2 * index + i, not last) for i in range(2))
+        return self._emit.pairs(first, second, INTERLEAVED)
 
     def _computed(self, index: int, rounded: bool = True) -> Any:
         builder, layout, compute = self._builder, self._way.layout, self._way.compute

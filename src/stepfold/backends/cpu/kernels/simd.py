@@ -84,7 +84,7 @@ class Emitter:
     def call(self, name: str, *values: Any) -> Any:
         return self.intrinsic(f"{name}.v{LANES}f32", VECTOR, *values)
 
-    def series(self, coefficients: Sequence[float], x: Any) -> Any:
+    def series(self, coefficients: np.ndarray, x: Any) -> Any:
         total = self.splat(coefficients[-1])
         for coefficient in coefficients[-2::-1]:
             total = self.fma(total, x, self.splat(coefficient))
