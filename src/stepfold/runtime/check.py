@@ -229,6 +229,8 @@ class Checker:
         elif used & REASSOCIATING:
             self.options = replace(options, skip=options.skip | REASSOCIATING)
             action = f"gave up {' and '.join(sorted(used & REASSOCIATING))}"
+        elif "single_frame" in used:  # In bf16, a 2-D convolution's sums round otherwise than a 3-D one's.
+            self.options, action = replace(options, skip=options.skip | {"single_frame"}), "gave up single_frame"
         elif self._on_triton and "triton" not in options.skip:
             self.options, action = replace(options, skip=options.skip | {"triton"}), "gave up its Triton kernels"
         elif ranged:
