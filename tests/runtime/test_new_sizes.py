@@ -1,5 +1,7 @@
 """A new size of a large stage costs a recording with no arithmetic, and spot checks."""
 
+import time
+
 import pytest
 import torch
 from helpers import Denoiser, Function, agree, only, pair, sample, stages
@@ -13,6 +15,7 @@ from stepfold.backends.cpu import kernels
 from stepfold.backends.cpu.kernels import buffers, launch, linear
 from stepfold.base import machine
 from stepfold.capture.tape import Tape
+from stepfold.runtime.check import Checker
 
 needs_kernels = pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
 
@@ -127,6 +130,7 @@ def test_a_size_that_the_original_rejects_gives_its_error(layer, good, bad):
 
 @needs_kernels
 def test_a_new_size_rearranges_no_weight_again(monkeypatch):
+    monkeypatch.setattr(buffers, "_blocks", [])  # A kept result counts the whole block that it has taken.
     monkeypatch.setitem(machine.FLOORS, "default", 2**21)
     fast, reference = pair(Block(), backend="torch")
     agree(fast, reference, on(2, 64, 24, 24))
@@ -196,6 +200,8 @@ def test_the_default_keeps_a_third_of_a_large_models_size(monkeypatch):
 @pytest.mark.parametrize(("patience", "lines"), [(60, 0), (1e-4, 2)])
 def test_only_a_long_preparation_is_announced(patience, lines, monkeypatch, capsys):
     monkeypatch.setattr("stepfold.runtime.check._QUIET_SECONDS", patience)
+    plan = Checker._plan  # The timer's thread needs a turn.
+    monkeypatch.setattr(Checker, "_plan", lambda *args: time.sleep(0.1) or plan(*args))
     fast, reference = pair(Block(), backend="torch", progress=True)
     agree(fast, reference, on(2, 64, 24, 24))
     assert capsys.readouterr().err.count("Block: preparing its engines") == lines

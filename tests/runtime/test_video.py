@@ -106,11 +106,11 @@ def test_a_long_video_has_one_plan_for_all_of_its_later_chunks(large):
         agree(fast, reference, decode(16, length, 12, 12))
         assert stages(fast)["decoder"].engine_calls == before + length
     # The first two chunks find the cache empty or short. Another length only changes a chunk's strides.
-    assert stages(fast)["decoder"].loads == 3
+    assert counts(fast)["decoder"][::2] == (3, 3)
     assert not any(stage.builds for stage in stages(fast).values())
 
 
-def test_tiles_cost_a_check_for_each_shape(large):
+def test_tiles_cost_a_spot_check_for_each_shape(large):
     fast, reference = pair(wan(), backend="torch")
     for model in (fast, reference):
         model.spatial_compression_ratio = 2
@@ -118,7 +118,7 @@ def test_tiles_cost_a_check_for_each_shape(large):
     for _ in range(3):
         agree(fast, reference, decode(16, 3, 32, 28))
     shapes = 4  # whole, and cut at either edge or both
-    assert stages(fast)["decoder"].checks == stages(fast)["decoder"].loads == 3 * shapes
+    assert counts(fast)["decoder"] == (3, 3 * (shapes - 1), 3 * shapes)
 
 
 @pytest.mark.parametrize("name", ["_convolve_frames", "_normalise"])

@@ -55,7 +55,8 @@ class Tape:
         self.following = list(known)  # those that match so far; none once the arithmetic is being done
         shapes = [(tensor.shape, tensor.stride()) for tensor in inputs]
         self.has_known_shapes = any(recording.inputs == shapes for recording in known)
-        self._resizable, self._resized = resizable, False
+        # Otherwise a recording that happens to share the first input's shape would push the others out.
+        self._resizable, self._resized = resizable, bool(resizable) and not self.has_known_shapes
         self.fault = ""  # why there is no recording
         self.busy = False  # what is running is not the call's own code
         self.seconds = 0.0  # of arithmetic
