@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks import machine, results
 from benchmarks.contenders import Contender
 from benchmarks.race import FIRST_SEED
-from benchmarks.settings import Settings, add_shared_options
+from benchmarks.settings import add_shared_options, shared_settings
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
@@ -21,10 +21,12 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.frames < 1:
         parser.error("--frames must be at least 1")
-    settings = Settings(smoke=arguments.smoke, device=arguments.device, dtype=arguments.dtype)
+    settings = shared_settings(arguments)
 
     print(results.format_machine(machine.describe(settings)))
-    print("| Contender | Frames a second | Median ms | p99 ms | Worst ms | Set-up s |\n| --- |" + " ---: |" * 5)
+    print(
+        "| Contender | Frames a second | Median ms | p90 ms | p99 ms | Worst ms | Set-up s |\n| --- |" + " ---: |" * 6
+    )
     for contender in arguments.contenders:
         worker = Worker(WORKLOADS[arguments.workload](settings), contender)
         try:
@@ -32,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
             times = np.array([worker.call("request", FIRST_SEED + i)[0] for i in range(arguments.frames)])
         finally:
             worker.close()
-        figures = (1 / times.mean(), *np.percentile(1e3 * times, [50, 99, 100]), set_up.seconds)
+        figures = (1 / times.mean(), *np.percentile(1e3 * times, [50, 90, 99, 100]), set_up.seconds)
         print(f"| {contender.name} | " + " | ".join(f"{figure:,.2f}" for figure in figures) + " |", flush=True)
 
 

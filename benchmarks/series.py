@@ -1,7 +1,7 @@
 """Time each of a series of changing requests, from a new process with nothing stored and no warm-up."""
 
 import argparse
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from time import sleep
 
@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import machine, results
 from benchmarks.contenders import Contender
 from benchmarks.race import FIRST_SEED, PAUSE
-from benchmarks.settings import Settings, add_shared_options
+from benchmarks.settings import add_shared_options, shared_settings
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
@@ -55,9 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     contenders = list(map(Contender.parse, dict.fromkeys(["eager", *arguments.peers.split(",")])))
     for name in arguments.series:
         workload, steps, changes = SERIES[name]
-        settings = Settings(
-            steps=steps, smoke=arguments.smoke, cold=True, device=arguments.device, dtype=arguments.dtype
-        )
+        settings = replace(shared_settings(arguments), steps=steps, cold=True)
         if name == arguments.series[0]:
             print(results.format_machine(machine.describe(settings)))
         runs = {contender.name: _Runs() for contender in contenders}

@@ -32,5 +32,10 @@ class Settings:
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--smoke", action="store_true", help="tiny random models, to test the benchmark itself")
+    parser.add_argument("--full", action="store_true", help="give a transformer all of its layers, and its real size")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+
+
+def shared_settings(arguments: argparse.Namespace) -> Settings:
+    return Settings(smoke=arguments.smoke, full=arguments.full, device=arguments.device, dtype=arguments.dtype)

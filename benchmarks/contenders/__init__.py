@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Workload
+from benchmarks.workloads.lerobot import Chunk
 from benchmarks.workloads.packed import PackedFlux
 
 BASELINES = ("eager", "inductor", "onnxruntime", "openvino", "ggml")
@@ -23,7 +24,7 @@ class Contender:
     options: dict[str, Any]
 
     @classmethod
-    def parse(cls, name: str) -> "Contender":
+    def parse(cls, name: str) -> Contender:
         """Read `KIND[:KEY=VALUE]...`. A value is JSON where it can be, and a string otherwise."""
         kind, *pairs = name.split(":")
         if kind not in KINDS:
@@ -54,6 +55,9 @@ class Contender:
 
 
 def default_names(workload: Workload) -> list[str]:
+    if isinstance(workload, Chunk):
+        peer = "inductor:mode=reduce-overhead" if workload.settings.on_cuda else "inductor"
+        return [peer, *[f"{peer}:whole=true"] * bool(workload.loop_names), "stepfold"]
     if workload.settings.on_cuda:
         return ["inductor:mode=reduce-overhead", "inductor:mode=max-autotune", "stepfold"]
     if isinstance(workload, PackedFlux):

@@ -1,4 +1,7 @@
-"""torch.compile on every stage, with frozen weights, channels-last convolutions, and static shapes unless they vary."""
+"""torch.compile on every stage, with frozen weights, channels-last convolutions, and static shapes unless they vary.
+
+`whole=true` compiles a policy's whole sampling loop in place of its step, as LeRobot's `compile_model` does.
+"""
 
 import os
 import shutil
@@ -14,21 +17,24 @@ from benchmarks.contenders.eager import warm_up
 from benchmarks.workloads import Workload
 
 
-def set_up(workload: Workload, model: Any, mode: str = "default") -> dict[str, Any]:
-    folder = cache.folder_for(workload) / f"inductor-{mode}"
+def set_up(workload: Workload, model: Any, mode: str = "default", whole: bool = False) -> dict[str, Any]:
+    folder = cache.folder_for(workload) / f"inductor-{mode}{'-whole' * whole}"
     if workload.settings.cold:
         shutil.rmtree(folder, ignore_errors=True)
     details = {"note": "warm compile cache"} if folder.exists() else {}
     # The process belongs to this contender, so global settings reach no other.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     torch._inductor.config.freezing = True
-    for _, module, method in workload.stages(model):
+    for _, module, method in workload.stages(model, whole):
         for layer in module.modules():
             if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
                 layout = torch.channels_last if layer.weight.ndim == 4 else torch.channels_last_3d
                 layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
         compiled = torch.compile(getattr(module, method), mode=mode, dynamic=None if workload.settings.cold else False)
-        setattr(module, method, _with_own_results(compiled) if workload.settings.on_cuda else compiled)
+        copied = workload.settings.on_cuda and not workload.keeps_results
+        setattr(module, method, _with_own_results(compiled) if copied else compiled)
+    if workload.settings.on_cuda and workload.keeps_results:
+        workload.run = _with_own_results(workload.run)  # CUDA graphs then keep their outputs for the whole request.
     warm_up(workload, model)
     return details
 

@@ -8,6 +8,7 @@ from benchmarks.workloads.dit import Dit
 from benchmarks.workloads.flux import Flux
 from benchmarks.workloads.frame import Frame
 from benchmarks.workloads.hunyuan import Hunyuan
+from benchmarks.workloads.lerobot import DiffusionPolicy, Groot, Pi05, SmolVla
 from benchmarks.workloads.nitrogen import NitroGen
 from benchmarks.workloads.packed import FluxQ4, FluxQ8
 from benchmarks.workloads.sd3 import Sd3
@@ -23,6 +24,7 @@ WORKLOADS: dict[str, type[Workload]] = {
         *(Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Sd3, Hunyuan, Anima),
         *(Flux, FluxQ8, FluxQ4, Wan, WanVae, HunyuanVae, Qwen, ZImage, Ltx),
         *(DeepFlux, PackedDeepFlux, StreamedFlux, StreamedQwen),
+        *(DiffusionPolicy, SmolVla, Pi05, Groot),
     )
 }
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +23,9 @@ class Workload(ABC):
     default_steps: ClassVar[int] = 20
     suits_ncnn: ClassVar[bool] = False
     stage_names: ClassVar[tuple[str, ...]]  # `component` or `component.method`; an empty component is the model
+    loop_names: ClassVar[tuple[str, ...]] = ()  # other stages, of which one holds the whole sampling loop
+    keeps_results: ClassVar[bool] = False  # a stage's results stay in use, as in a key-value cache
+    warm_up_steps: ClassVar[int | None] = 2  # None for all of them
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -52,7 +56,7 @@ class Workload(ABC):
             model.scheduler = type(model.scheduler).from_config(model.scheduler.config)
         for module in components(model):
             if self.random_weights:
-                _perturb_constants(module)
+                perturb_constants(module)
             nn.Module.to(module.eval(), self.settings.device, self.settings.torch_dtype)
         if hasattr(model, "set_progress_bar_config"):
             model.set_progress_bar_config(disable=True)
@@ -71,11 +75,11 @@ class Workload(ABC):
             model.unload_lora_weights()
             model.load_lora_weights(_random_lora(model.unet, lora), adapter_name=f"style_{lora}")
 
-    def stages(self, model: Any) -> Iterator[tuple[str, nn.Module, str]]:
+    def stages(self, model: Any, whole: bool = False) -> Iterator[tuple[str, nn.Module, str]]:
         """Yield the name, module and method of each stage that a peer should replace."""
-        for name in self.stage_names:
-            component, _, method = name.partition(".")
-            yield name.lstrip("."), getattr(model, component) if component else model, method or "forward"
+        for name in (whole and self.loop_names) or self.stage_names:
+            component, method = name.rsplit(".", 1) if "." in name else (name, "forward")
+            yield name.lstrip("."), attrgetter(component)(model) if component else model, method
 
     def noise(self, generator: torch.Generator, *shape: int) -> Tensor:
         """Return a batch of normal noise on the model's device."""
@@ -107,7 +111,7 @@ def components(model: Any) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def _perturb_constants(module: nn.Module) -> None:
+def perturb_constants(module: nn.Module) -> None:
     """Add noise to gates, biases and norm scales, which a compiler could drop while they are all zero or all one."""
     for parameter in module.parameters():
         if parameter.min() == parameter.max():
