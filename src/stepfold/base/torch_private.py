@@ -84,7 +84,7 @@ LIBRARY_SWITCHES: dict[Any, tuple[Callable[[], bool], Callable[[bool], None]]] =
 
 def export_switch_resets() -> list[Callable[[], None]]:
     """Return calls that put the switches which export flips back to where they are now."""
-    flags = ("_is_compiling_flag", "_is_exporting_flag")
+    flags = vars(torch.compiler).keys() & {"_is_compiling_flag", "_is_exporting_flag"}  # By 2.16, each thread's own.
     return [
         *(partial(write, read()) for read, write in LIBRARY_SWITCHES.values()),
         *(partial(setattr, torch.compiler, name, getattr(torch.compiler, name)) for name in flags),

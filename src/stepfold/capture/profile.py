@@ -39,6 +39,7 @@ _INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit
 # What a `with` block sets and puts back. `switches` has their values.
 _SCOPED = re.compile(
     "__enter__|__exit__|autocast|grad_enabled|sdp|log_api_usage|torch_function|infer_size|parse_to|_functorch"
+    "|is_fake_tensor"
 )
 _GETTER = re.compile(r"_?(\w+_)?(get|is|has|are|len)(_|[A-Z])")
 _TORCH_OPERATIONS = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")

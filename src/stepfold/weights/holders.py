@@ -35,9 +35,11 @@ def find_lent(storages: Sequence[UntypedStorage], watched: Sequence[Tensor]) -> 
     plain = {key for key, t in found.items() if type(t) is Tensor and view_base(t) is None}
     loose = {key for key in plain - known - views.keys() if storage_id_of(found[key]) in fixed}
     for count in (1, len(loose)):  # The first one's container often holds the rest, and a search for many is slow.
-        batch = tuple(map(found.__getitem__, sorted(loose)[:count]))
-        for holder in gc.get_referrers(*batch) if batch else ():
-            if not any(holder is own for own in (seen, found, batch)):
-                loose -= set(map(id, gc.get_referents(holder)))
+        batch = [found[key] for key in sorted(loose)[:count]]
+        # Python may pack the arguments into containers of its own. The last argument shows which those are.
+        for holder in gc.get_referrers(*batch, batch) if batch else ():
+            held = set(map(id, gc.get_referents(holder)))
+            if id(batch) not in held and not any(holder is own for own in (seen, found, batch)):
+                loose -= held
     innocent = Counter(storage_id_of(t) for key, t in found.items() if key not in loose)
     return lent | {storage_id(s) for s in storages if not s.resizable() and storage_owners(s) > innocent[storage_id(s)]}

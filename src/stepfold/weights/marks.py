@@ -183,8 +183,10 @@ def _is_private_array(storage: UntypedStorage) -> bool:
     if not signature or deleter != signature[0] or tuple(context[3:]) != signature[1:]:
         return False
     array = ctypes.cast(context[1], ctypes.py_object).value
-    if array.base is None:  # The references are the storage's, this function's and the argument's.
-        return bool(array.flags.owndata) and sys.getrefcount(array) == 3 and not weakref.getweakrefcount(array)
+    if array.base is None:
+        alone = object()  # How many references a local name accounts for depends on the version of Python.
+        others = sys.getrefcount(array) - sys.getrefcount(alone) - 1  # One is the storage's.
+        return bool(array.flags.owndata) and not others and not weakref.getweakrefcount(array)
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, mmap.mmap) and memoryview(array).readonly
