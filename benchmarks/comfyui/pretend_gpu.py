@@ -39,7 +39,7 @@ class Memory:
     def __init__(self, size: int = 0, *_: Any) -> None:
         self.size, self._pages = 0, mmap.mmap(-1, min(size, 2**32) or 1)
 
-    def get(self, size: int, offset: int) -> tuple[Memory, int, int]:
+    def get(self, size: int, offset: int) -> tuple["Memory", int, int]:
         self.size = max(self.size, offset + size)
         return self, offset, size
 

@@ -24,7 +24,7 @@ class Contender:
     options: dict[str, Any]
 
     @classmethod
-    def parse(cls, name: str) -> Contender:
+    def parse(cls, name: str) -> "Contender":
         """Read `KIND[:KEY=VALUE]...`. A value is JSON where it can be, and a string otherwise."""
         kind, *pairs = name.split(":")
         if kind not in KINDS:

@@ -27,7 +27,7 @@ class Runtime:
     """Runtimes of one `format` share their files."""
 
     format: str
-    export: Callable[[FlatStage, list[Tensor], Path], None]
+    export: Callable[["FlatStage", list[Tensor], Path], None]
     load: Callable[[Path], Engine]
 
 

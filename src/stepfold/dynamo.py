@@ -31,7 +31,7 @@ from stepfold.runtime.stage import Stage
 _MAX_INSTANCES = 64
 _PROBES: tuple[Any, ...] = (storage_id_of, Tensor.storage_offset, Tensor.stride, Tensor.size)
 
-_stages: weakref.WeakValueDictionary[int, Stage] = weakref.WeakValueDictionary()
+_stages: "weakref.WeakValueDictionary[int, Stage]" = weakref.WeakValueDictionary()
 
 
 def report() -> Report:

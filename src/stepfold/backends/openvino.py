@@ -51,7 +51,7 @@ def load(job: Job, artifact: bytes) -> Engine:
     return engine
 
 
-def open_file(path: Path, device: torch.device, runtime: Runtime, linked: Linked | None = None) -> _Runner:
+def open_file(path: Path, device: torch.device, runtime: Runtime, linked: Linked | None = None) -> "_Runner":
     return _Runner(linked.model.SerializeToString(), linked.constants, True) if linked else _Runner(path, {}, False)
 
 

@@ -19,18 +19,18 @@ class Profile:
         return all(self.least[name] <= sizes[name] <= self.most[name] for name in sizes.keys() & self.usual.keys())
 
     @classmethod
-    def around(cls, sizes: Mapping[str, int], guards: tuple[Expr, ...]) -> Profile:
+    def around(cls, sizes: Mapping[str, int], guards: tuple[Expr, ...]) -> "Profile":
         """Reach from half to twice each size, as far as the guards allow: both ends must be shapes that can run."""
         return cls(_stretched(sizes, guards, 1 / 2), dict(sizes), _stretched(sizes, guards, 2))
 
     @classmethod
-    def near(cls, sizes: Mapping[str, int], factor: int) -> Profile:
+    def near(cls, sizes: Mapping[str, int], factor: int) -> "Profile":
         """For an engine that is right at any size, and tuned for these."""
         least = {name: size // factor if size > _SMALL else 0 for name, size in sizes.items()}
         return cls(least, dict(sizes), {name: factor * max(size, _SMALL) for name, size in sizes.items()})
 
     @classmethod
-    def scaled(cls, sizes: Mapping[str, int], degrees: Mapping[str, int]) -> Profile:
+    def scaled(cls, sizes: Mapping[str, int], degrees: Mapping[str, int]) -> "Profile":
         """Reach from half to twice each side, where a size is a product of as many sides as its degree."""
         factors = {name: 2 ** degrees.get(name, 0) for name in sizes}
         halves = all(size % factors[name] == 0 and size > factors[name] for name, size in sizes.items())

@@ -101,7 +101,7 @@ _threaded: WeakSet[Any] = WeakSet()
 _forking = threading.local()
 
 
-def fork_safe_lock(*, awaited: bool = False) -> threading.RLock:
+def fork_safe_lock(*, awaited: bool = False) -> "threading.RLock":
     """Return a lock that no other thread holds in a forked child.
 
     A fork first waits for an `awaited` one. That is for a short run in a library with locks of its own.

@@ -33,7 +33,7 @@ class Runtime:
         workspace_gb: float | None = None,
         arena_gb: float | None = None,
         plugins: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
-    ) -> Runtime:
+    ) -> "Runtime":
         names = [name.strip() for name in (providers.split(",") if isinstance(providers, str) else providers)]
         libraries = [
             Path(path).absolute() for path in ([plugins] if isinstance(plugins, (str, os.PathLike)) else plugins)

@@ -41,7 +41,7 @@ class Store:
         limit = os.environ.get("STEPFOLD_CACHE_GB") or DEFAULT_LIMIT_GB
         try:
             self.limit = int(float(limit) * 1e9)
-        except ValueError, OverflowError:
+        except (ValueError, OverflowError):
             raise UsageError(f"STEPFOLD_CACHE_GB is {limit!r}; set it to a number of gigabytes, such as 10") from None
 
     def __eq__(self, other: object) -> bool:

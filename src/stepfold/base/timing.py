@@ -25,7 +25,7 @@ class Stopwatch:
         self._devices = _accelerators(tensors)
         self.seconds = 0.0
 
-    def __enter__(self) -> Stopwatch:
+    def __enter__(self) -> "Stopwatch":
         self._start = self._now()
         return self
 

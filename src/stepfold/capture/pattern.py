@@ -45,7 +45,7 @@ class Pattern:
         weights = [item for i, item in enumerate(held) if i not in self.state] if self.state else held
         return weights, [held[i] for i in self.state]
 
-    def with_sizes(self, earlier: Sequence[int], sizes: Sequence[int], inputs: Sequence[Tensor]) -> Pattern:
+    def with_sizes(self, earlier: Sequence[int], sizes: Sequence[int], inputs: Sequence[Tensor]) -> "Pattern":
         wider = widen(self.sizes or earlier, sizes, "size")
         sides = wider[: sum(size > 1 for tensor in inputs for size in tensor.shape)]  # The inputs are the first steps.
         first, second = bind(wider, earlier) or {}, bind(wider, sizes) or {}

@@ -60,7 +60,7 @@ class Layout(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
+    def of(cls, tensor: Tensor) -> "Layout":
         return _layout(tensor.size(), tensor.stride(), tensor.dtype, tensor.device)
 
     def empty(self) -> Tensor:
@@ -174,7 +174,7 @@ class Recording:
         results = self._run(values, {}, (), sorted(self.telling))
         try:
             return all(map(eq, learnt, (told(value) for step, value in results if step.tells)))
-        except RuntimeError, IndexError:  # The Python will run, and meet the same error where it can catch it.
+        except (RuntimeError, IndexError):  # The Python will run, and meet the same error where it can catch it.
             return False
 
     def replay(self, values: Values, keep: Collection[int]) -> dict[int, Tensor]:

@@ -85,7 +85,7 @@ class Walk:
             getter()
         except torch.AcceleratorError:  # A CUDA build with no driver fails in the same way at every call.
             return False
-        except TypeError, RuntimeError:
+        except (TypeError, RuntimeError):
             self.opaque = f"it calls torch's {getter.__name__}"
         return not self.opaque
 

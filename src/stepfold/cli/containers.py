@@ -85,7 +85,7 @@ def _sound(av: Any, file: Any, sound: np.ndarray, rate: int, is_alone: bool) -> 
 def is_finished(path: Path, stamp: str) -> bool:
     try:
         return _is_finished_picture(path, stamp) if path.suffix == ".png" else _is_finished_stream(path, stamp)
-    except OSError, SyntaxError, ValueError:
+    except (OSError, SyntaxError, ValueError):
         return False
 
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     tasks = list(batch.tasks(comparison.ROWS if sheet else 0))
     awaited, told, blocked = {task.seed for task in tasks if task.compared}, set[str](), list[int]()
 
-    def keep(result: Result) -> None:
+    def keep(result: "Result") -> None:
         for note in result.notes:
             if note not in told:  # Each worker has the same things to say.
                 told.add(note)
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     batch.finish()
 
 
-def _paint(arguments: argparse.Namespace, recipe: Recipe, tasks: list[Task], keep: Callable[[Result], None]) -> str:
+def _paint(arguments: argparse.Namespace, recipe: Recipe, tasks: list[Task], keep: Callable[["Result"], None]) -> str:
     """Pass each task's result to `keep`, and return the report."""
     from stepfold.cli.painter import Painter
     from stepfold.cli.speed import Speed

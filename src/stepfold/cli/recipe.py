@@ -61,7 +61,7 @@ class Recipe:
     references: list[Image]  # each --image after the first
 
     @classmethod
-    def parse(cls, arguments: argparse.Namespace) -> Recipe:
+    def parse(cls, arguments: argparse.Namespace) -> "Recipe":
         given = {option: value for option, value in vars(arguments).items() if value is not None}
         for option, needed in _NEEDS.items():
             if option in given and needed not in given:

@@ -19,7 +19,7 @@ class Speed:
     search_seconds: float | None
 
     @classmethod
-    def parse(cls, arguments: argparse.Namespace, backend: str) -> Speed:
+    def parse(cls, arguments: argparse.Namespace, backend: str) -> "Speed":
         if backend != "auto":
             backends.get(backend)
         memory = "low" if arguments.low_memory else "default"

@@ -15,7 +15,7 @@ from stepfold.graph import TRANSIENT, ancestors, duplicate, is_tensor, placehold
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 
 # Engines for other sizes, other parts and other stages find the same value here while any engine holds it.
-_computed: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+_computed: "WeakValueDictionary[str, Tensor]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True)

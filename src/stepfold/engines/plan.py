@@ -36,7 +36,7 @@ class Plan:
     limit: float  # on the error
 
     @classmethod
-    def of(cls, graph: Graph, roles: Mapping[str, Role], merge_numbers: bool, options: Options, held: int) -> Plan:
+    def of(cls, graph: Graph, roles: Mapping[str, Role], merge_numbers: bool, options: Options, held: int) -> "Plan":
         """Take over a graph. `held` bytes are about to be freed."""
         devices = (spec(node).device for node in graph.nodes if is_tensor(node))
         device = next((item for item in devices if item.type != "cpu"), torch.device("cpu"))
@@ -47,7 +47,7 @@ class Plan:
         budget = replace(budget, merges="merge_lora" in rewrites.counts)
         return cls(graph, roles, options, budget, merged, rewrites.counts, limit)
 
-    def with_roles(self, roles: Mapping[str, Role]) -> Plan:
+    def with_roles(self, roles: Mapping[str, Role]) -> "Plan":
         return replace(self, roles=roles, budget=replace(self.budget, in_loop=bool(roles)))
 
     @cached_property

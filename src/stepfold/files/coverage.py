@@ -217,7 +217,7 @@ def _agrees(traced: Traced, call: Call) -> bool:
         check(traced.trace.run(call, traced.example.weights), expected, traced.trace.limit)
     except RejectedError:  # The model has no answer to differ from.
         return True
-    except StageError, RuntimeError, IndexError:  # The manifest then shows the guard.
+    except (StageError, RuntimeError, IndexError):  # The manifest then shows the guard.
         return False
     return True
 

@@ -46,7 +46,7 @@ class Sentry(Stage):
     __slots__ = ()
     permanent = True
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Sentry:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sentry":
         module, replaced = copy.deepcopy((self.module, self.replaced), memo)
         return memo.get(id(self)) or Sentry(module, self.method, self.tally.name, self.options, replaced)
 

@@ -97,7 +97,7 @@ class FileModule(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.title} on {self.provider}"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> FileModule:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FileModule":
         return self
 
     def refusal(self, problem: str) -> UsageError:

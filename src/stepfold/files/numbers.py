@@ -78,7 +78,7 @@ class Number:
     def __bool__(self) -> bool:
         return self != 0
 
-    def __neg__(self) -> Number:
+    def __neg__(self) -> "Number":
         return Number(-self.value, ("neg", self.expr), self.trace)
 
     def __getattr__(self, name: str) -> Any:

@@ -23,7 +23,7 @@ class Form:
 
     skeleton: Any
     edits: Any
-    sources: list[tuple[int, torch.dtype, torch.device | None] | Absent]  # each tensor's output, type and device
+    sources: list["tuple[int, torch.dtype, torch.device | None] | Absent"]  # each tensor's output, type and device
     # Objects that compute some of their tensors from others, as a distribution does: their arguments, by class.
     derived: dict[type, list[str]]
     is_sample: bool  # The file gives one sample in place of a distribution.

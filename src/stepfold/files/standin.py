@@ -112,7 +112,7 @@ class StandIn(Stage):
     def wrapped(self) -> object:
         return self.source.like
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> StandIn:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         """The copy shares the file, and compares it with its own weights."""
         module, source = copy.deepcopy((self.module, self.source), memo)
         return memo.get(id(self)) or StandIn(source, module, self.method, self.tally.name, self.options)

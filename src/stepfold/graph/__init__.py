@@ -65,10 +65,10 @@ class Spec:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def reshaped(self, *shape: Any) -> Spec:
+    def reshaped(self, *shape: Any) -> "Spec":
         return replace(self, shape=shape)
 
-    def at(self, sizes: Mapping[str, int]) -> Spec:
+    def at(self, sizes: Mapping[str, int]) -> "Spec":
         """Fill in the dynamic sizes."""
         if self.static:
             return self

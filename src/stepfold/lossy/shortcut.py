@@ -24,12 +24,12 @@ class _Mismatches(threading.local):
 class Agreement:
     """The stages of one plan, in the order of a request. If one no longer matches, those that can tell stop too."""
 
-    shortcuts: list[Shortcut] = field(default_factory=list)
+    shortcuts: list["Shortcut"] = field(default_factory=list)
     idle: str | None = None  # the latest reason, in any thread
     misses: int = 0
     _mismatches: _Mismatches = field(default_factory=_Mismatches)
 
-    def admits(self, shortcut: Shortcut, mismatch: str | None) -> bool:
+    def admits(self, shortcut: "Shortcut", mismatch: str | None) -> bool:
         """Take a stage's verdict on its call, and tell whether that call may be lossy."""
         known = self._mismatches.by_stage
         known[shortcut] = mismatch and f"{shortcut.name}: {mismatch}"

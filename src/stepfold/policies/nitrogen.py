@@ -140,7 +140,7 @@ def _agrees(model: Any, ids: list[list[int]], dropped: list[list[int]], games: b
     ours = _lay_out(model, *arguments)
     try:
         theirs = getattr(model, _LAY_OUT)(*arguments)
-    except AssertionError, AttributeError:
+    except (AssertionError, AttributeError):
         return bool(ours[1].isnan().all())
     return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
 

@@ -106,7 +106,7 @@ class Route:
     def parameters(self) -> list[Tensor]:
         return [tensor for tensor in self.weights.tensors if isinstance(tensor, torch.nn.Parameter)]
 
-    def start(self, call: Call, values: Values, draws: Sequence[Callable[[], Tensor]] = ()) -> Run | None:
+    def start(self, call: Call, values: Values, draws: Sequence[Callable[[], Tensor]] = ()) -> "Run | None":
         """Draw the noise and return a run, unless the call has other numbers or holds other tensors."""
         numbers, (weights, state) = self.pattern.numbers(values.scalars), self.pattern.divide(values.held)
         if numbers is None or not all(map(is_, weights, self.weights.tensors)):

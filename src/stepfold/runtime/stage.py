@@ -224,7 +224,7 @@ class Stage(Wrapper):
         finally:
             recorder.catch_up()
 
-    def _hand_over(self, router: Router, recorder: Recorder, inner: dict[Stage, int], stage: Stage) -> None:
+    def _hand_over(self, router: Router, recorder: Recorder, inner: "dict[Stage, int]", stage: "Stage") -> None:
         """Let the stages inside answer for the rest of a long loop, such as a video's chunks or a picture's tiles."""
         if recorder.length <= router.max_unrolled or context.inner is not inner or recorder.busy:
             return
@@ -296,7 +296,7 @@ class Stage(Wrapper):
             self._parameters = sum(parameter.numel() for parameter in self.module.parameters())
         return self._parameters
 
-    def _repeats(self, inner: dict[Stage, int]) -> bool:
+    def _repeats(self, inner: "dict[Stage, int]") -> bool:
         least = _LOOP_SHARE * self._parameter_count()
         return any(count >= _LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
 

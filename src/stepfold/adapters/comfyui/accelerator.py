@@ -27,7 +27,7 @@ from stepfold.weights.packed import is_subclass
 
 _SENTINEL = "stepfold_sentinel"
 # Nodes' outputs own the accelerators. Outputs with the same model and settings share one.
-_live: WeakValueDictionary[Hashable, Accelerator] = WeakValueDictionary()
+_live: "WeakValueDictionary[Hashable, Accelerator]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Accelerator(Wrapper):
         sentinel.tell(self)
 
     @classmethod
-    def of(cls, patcher: Any, settings: Settings) -> Accelerator:
+    def of(cls, patcher: Any, settings: Settings) -> "Accelerator":
         sentinel = getattr(patcher.model, _SENTINEL, None) or Sentinel()
         key = sentinel, settings, patcher.load_device, settings.file and settings.file.stat().st_mtime_ns
         found = _live.get(key) or cls(sentinel, settings, patcher.load_device)

@@ -64,7 +64,7 @@ class Export:
         stack.callback(self._refuse_reads, name)
         return network
 
-    def contents(self) -> _Contents:
+    def contents(self) -> "_Contents":
         return _Contents(WeightsDigest(self._request.module, self._patches).text, self._patches.digest)
 
     def _refuse_reads(self, name: str) -> None:
@@ -81,7 +81,7 @@ def write_files(exports: Mapping[str, Export], folder: Path, format: str, option
     return paths
 
 
-def open_files(path: Path) -> dict[str, File]:
+def open_files(path: Path) -> dict[str, "File"]:
     """Return the chosen file and those exported with it, by site. One from another tool is taken for a denoiser."""
     entries, note = manifest.read(path.parent), path.parent / NOTE
     if not any(entry.file == path.name for listed in entries.values() for entry in listed):

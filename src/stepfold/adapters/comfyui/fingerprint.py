@@ -48,7 +48,7 @@ class Patches:
     obstacle: str = ""  # why the digest cannot vouch for them
 
     @classmethod
-    def of(cls, patches: Collection[Any], network: nn.Module) -> Patches:
+    def of(cls, patches: Collection[Any], network: nn.Module) -> "Patches":
         if not patches:
             return cls()
         vars(root := nn.Module())["patches"] = (patches,)

@@ -31,18 +31,18 @@ class Request:
     aside: dict[str, Any] = field(default_factory=dict)  # options that reach the network, but not as arguments
 
     @classmethod
-    def of(cls, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    def of(cls, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Request":
         parameters = inspect.signature(getattr(module, method)).parameters.values()
         names = [item.name for item in parameters if item.kind is _POSITIONAL]
         named = dict(zip(names, args, strict=False)) if len(args) <= len(names) else {}
         options = (kwargs := named | kwargs).get(OPTIONS)
         return cls(module, method, args[len(named) :], kwargs, options if isinstance(options, dict) else {})
 
-    def divided(self, passed: dict[str, Any], aside: dict[str, Any]) -> Request:
+    def divided(self, passed: dict[str, Any], aside: dict[str, Any]) -> "Request":
         given = self.kwargs.get(OPTIONS) is self.options
         return replace(self, kwargs=self.kwargs | {OPTIONS: passed}, aside=aside) if given else self
 
-    def answer(self, network: Network, call: Callable[..., Answer]) -> Any:
+    def answer(self, network: "Network", call: Callable[..., Answer]) -> Any:
         """Call something that stands for the network, and leave the options as the network would have."""
         with overriding(network.aside, "options", self.aside):
             value, written, removed = call(*self.args, **self.kwargs)
@@ -89,5 +89,5 @@ class _Aside(Wrapper):
     def wrapped(self) -> object:
         return self._also, UUID  # Its methods run when a patch compares identifiers.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Aside:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Aside":
         return self

@@ -17,7 +17,7 @@ class Tenant(Protocol):
     def release(self) -> None: ...
 
 
-_tenants: WeakKeyDictionary[Sentinel, WeakSet[Tenant]] = WeakKeyDictionary()
+_tenants: "WeakKeyDictionary[Sentinel, WeakSet[Tenant]]" = WeakKeyDictionary()
 
 
 class Sentinel(nn.Module):
@@ -46,7 +46,7 @@ class Sentinel(nn.Module):
         self._unloaded(all(tenant.device == device for tenant in _tenants.get(self, ())))
         return 0
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Sentinel:
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "Sentinel":
         """Another node moves the model itself. ComfyUI also comes here at each request, with the model's own device."""
         probes = [torch.empty(0, device=tenant.device) for tenant in _tenants.get(self, ())]
         self._unloaded(all(fn(probe).device == probe.device for probe in probes))

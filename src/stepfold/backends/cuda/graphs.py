@@ -76,7 +76,7 @@ def _can_capture(graph: Graph) -> bool:
 
 @dataclass
 class _Recording:
-    graph: torch.cuda.CUDAGraph
+    graph: "torch.cuda.CUDAGraph"
     inputs: list[Tensor]
     outputs: Sequence[Tensor]
     sources: list[Callable[[], Tensor | None]]  # the earlier part's result that each input holds
@@ -168,7 +168,7 @@ def _waits(run: Callable[[], object]) -> bool:
     return caller in waiting
 
 
-def _capture(run: Callable[[], None], lane: Lane) -> torch.cuda.CUDAGraph | None:
+def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | None":
     graph, sibling = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None)
     pool = sibling.pool() if sibling else None
     try:

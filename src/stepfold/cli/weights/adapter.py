@@ -96,7 +96,7 @@ class Adapter:
     unknown: list[str]  # keys
 
     @classmethod
-    def read(cls, ledger: Ledger) -> Adapter:
+    def read(cls, ledger: Ledger) -> "Adapter":
         path, config = _locate(ledger.source)
         state = load_state_dict(str(path))
         config = json.loads(state.metadata.get(_HEADER_CONFIG, "{}")) or config

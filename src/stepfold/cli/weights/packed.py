@@ -26,7 +26,7 @@ class Packed(Tensor):
 
     def __new__(
         cls, rows: Tensor, form: Any, columns: int, dtype: torch.dtype, scale: Tensor | None = None, block: int = 1
-    ) -> Packed:
+    ) -> "Packed":
         self = Tensor._make_wrapper_subclass(cls, (len(rows), columns), dtype=dtype, device=rows.device)
         self.rows, self.form, self.scale, self.block = rows, form, scale, block
         return self
@@ -39,7 +39,7 @@ class Packed(Tensor):
             return _widen_fp8(self.rows, self.form, self.scale, self.block, dtype or self.dtype)
         return _widen_gguf(_gguf().GGUFParameter(self.rows, quant_type=self.form), dtype or self.dtype)
 
-    def _with(self, rows: Tensor, scale: Tensor | None = None) -> Packed:
+    def _with(self, rows: Tensor, scale: Tensor | None = None) -> "Packed":
         return Packed(rows, self.form, self.shape[1], self.dtype, scale, self.block)
 
     def _layout(self) -> object:
