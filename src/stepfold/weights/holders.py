@@ -35,11 +35,15 @@ def find_lent(storages: Sequence[UntypedStorage], watched: Sequence[Tensor]) -> 
     plain = {key for key, t in found.items() if type(t) is Tensor and view_base(t) is None}
     loose = {key for key in plain - known - views.keys() if storage_id_of(found[key]) in fixed}
     for count in (1, len(loose)):  # The first one's container often holds the rest, and a search for many is slow.
-        batch = [found[key] for key in sorted(loose)[:count]]
-        # Python may pack the arguments into containers of its own. The last argument shows which those are.
-        for holder in gc.get_referrers(*batch, batch) if batch else ():
-            held = set(map(id, gc.get_referents(holder)))
-            if id(batch) not in held and not any(holder is own for own in (seen, found, batch)):
-                loose -= held
+        if loose:
+            loose -= _neighbours([found[key] for key in sorted(loose)[:count]], own={id(seen), id(found)})
     innocent = Counter(storage_id_of(t) for key, t in found.items() if key not in loose)
     return lent | {storage_id(s) for s in storages if not s.resizable() and storage_owners(s) > innocent[storage_id(s)]}
+
+
+def _neighbours(batch: list[Tensor], own: set[int]) -> set[int]:
+    """Return the ids of all that is in a container with one of these tensors, leaving out the search's own."""
+    holders = [item for item in gc.get_referrers(*batch, batch) if item is not batch and id(item) not in own]
+    contents = [set(map(id, gc.get_referents(holder))) for holder in holders]
+    # Python packs the arguments into containers too. The last argument shows which those are.
+    return set().union(*(held for held in contents if id(batch) not in held))

@@ -23,7 +23,7 @@ from stepfold.base.torch_private import inference_mode, is_copy_on_write, lazy_c
 from stepfold.errors import summarise
 
 # Byte offsets in c10::StorageImpl. The context and its deleter come in the C++ library's own order.
-_DATA, _OWNER, _SIZE, _CHECK, _MATERIALIZER = 16, (24, 32), 48, 59, 64
+_DATA, _OWNER, _SIZE, _FLAGS, _MATERIALIZER = 16, (24, 32), 48, 56, 64
 # A C function that needs no GIL, ignores its argument and has no effect.
 _NOTHING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
 
@@ -68,15 +68,15 @@ class CopyOnWrite(Marks):
 
 class Materializer(Marks):
     def put(self, storage: UntypedStorage) -> bool:
-        fields, slot = _fields(), _word(storage, _MATERIALIZER)
-        if not fields or slot.value not in (0, _NOTHING):
+        fields, flag, slot = _fields(), _check_flag(), _word(storage, _MATERIALIZER)
+        if not (fields and flag) or slot.value not in (0, _NOTHING):
             return False
         allocated = _word(storage, fields[0]).value == _word(storage, _DATA).value
         pinned = storage.device.type == "cpu" and storage.resizable() and not storage.is_shared()
         if not (allocated or pinned or _is_mapped(storage) or _is_private_array(storage)):
             return False
         # In this order, an interrupt cannot leave a mark that torch would not look at.
-        ctypes.c_bool.from_address(storage_id(storage) + _CHECK).value = True
+        ctypes.c_bool.from_address(storage_id(storage) + flag).value = True
         slot.value = _NOTHING
         return True
 
@@ -94,7 +94,7 @@ def marks() -> Marks:
     log = logging.getLogger("stepfold")
     for kind in (Materializer(), CopyOnWrite()):
         try:
-            if (not isinstance(kind, Materializer) or _has_slot()) and _works(kind):
+            if _works(kind):
                 return kind
             reason = "this torch does not support them"
         except RuntimeError as error:
@@ -120,17 +120,18 @@ def _works(kind: Marks) -> bool:
     return True
 
 
-def _has_slot() -> bool:
-    """Tell, by reading alone, whether the slot and its flag are where expected. Copy-on-write sets both."""
+@cache
+def _check_flag() -> int | None:
+    """Find, by reading alone, the flag that makes torch look at the slot. Copy-on-write sets both for a moment."""
     if not _fields():
-        return False
-    storage = UntypedStorage(8)
-    slot, check = _word(storage, _MATERIALIZER), ctypes.c_uint8.from_address(storage_id(storage) + _CHECK)
-    states = []
+        return None
+    storage, states = UntypedStorage(8), []
     for step in (storage.nbytes, lambda: lazy_clone(as_bytes(storage)), storage.data_ptr):
         step()
-        states.append((slot.value != 0, check.value))
-    return states == [(False, 0), (True, 1), (False, 0)]
+        flags = ctypes.string_at(storage_id(storage) + _FLAGS, _MATERIALIZER - _FLAGS)
+        states.append((*flags, _word(storage, _MATERIALIZER).value != 0))
+    *flags_follow, slot_follows = (history == (0, 1, 0) for history in zip(*states, strict=True))
+    return _FLAGS + flags_follow.index(True) if slot_follows and sum(flags_follow) == 1 else None
 
 
 @cache
