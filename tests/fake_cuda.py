@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from stepfold.base import lane
+from stepfold.base import lane, torch_private
 
 
 class Stream:
@@ -36,9 +36,16 @@ class Stream:
 class CUDAGraph(TorchDispatchMode):
     """Replays the operations that it saw, on the very tensors that it saw."""
 
+    # cuBLAS has a workspace after any work on the stream, and destroying a graph frees that, whoever else uses it.
+    has_workspace = False
+
     def __init__(self):
         super().__init__()
         self.operations = []
+
+    def __enter__(self):
+        assert not CUDAGraph.has_workspace, "the graph would use a workspace that is not its own"
+        return super().__enter__()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         masked = function is torch.ops.aten.index.Tensor and any(
@@ -66,7 +73,7 @@ def install(monkeypatch):
         "Stream": Stream,
         "current_stream": lambda device=None: caller,
         "device": lambda device: contextlib.nullcontext(),
-        "stream": lambda stream: contextlib.nullcontext(),
+        "stream": lambda stream: contextlib.nullcontext(setattr(CUDAGraph, "has_workspace", True)),
         "CUDAGraph": CUDAGraph,
         "graph": lambda graph, pool, stream, capture_error_mode: graph,
         "get_sync_debug_mode": lambda: 0,
@@ -77,4 +84,5 @@ def install(monkeypatch):
     for name, value in replacements.items():
         assert hasattr(torch.cuda, name)
         monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch_private, "clear_cublas_workspaces", lambda: setattr(CUDAGraph, "has_workspace", False))
     monkeypatch.setattr(lane, "require_gpu", lambda device, user: torch.device("cpu"))

@@ -21,11 +21,12 @@ def flux():
     return df.FluxTransformer2DModel(in_channels=16, num_layers=2, num_single_layers=2, **sizes, **text).eval()
 
 
-def request(model, seed, steps=4, rows=6, each=lambda: None):
+def request(model, seed, steps=4, rows=6, each=lambda: None, device="cpu", dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     x, prompt, pooled = (torch.randn(size, generator=generator) for size in ((1, rows, 16), (1, 5, 32), (1, 32)))
-    ids = {"img_ids": torch.arange(3.0 * rows).view(rows, 3), "txt_ids": torch.zeros(5, 3)}
-    for t in torch.linspace(1, 0.1, steps):
+    x, prompt, pooled = (item.to(device, dtype) for item in (x, prompt, pooled))
+    ids = {"img_ids": torch.arange(3.0 * rows).view(rows, 3).to(device), "txt_ids": torch.zeros(5, 3, device=device)}
+    for t in torch.linspace(1, 0.1, steps, device=device):
         x = x - 0.3 * model(x, prompt, pooled, t.expand(1), **ids).sample
         each()
     return x
@@ -46,8 +47,8 @@ def gguf(model, _):
 
     kind = library.GGMLQuantizationType.Q8_0
     for name, layer in _block_layers(model):
-        made = GGUFLinear(layer.in_features, layer.out_features, compute_dtype=torch.float32)
-        data = torch.from_numpy(library.quantize(layer.weight.detach().numpy(), kind).copy())
+        made = GGUFLinear(layer.in_features, layer.out_features, compute_dtype=layer.weight.dtype)
+        data = torch.from_numpy(library.quantize(layer.weight.detach().float().numpy(), kind).copy())
         made.weight, made.bias = GGUFParameter(data, quant_type=kind), layer.bias
         model.set_submodule(name, made.eval())
 

@@ -10,11 +10,11 @@ from benchmarks.workloads.frame import Frame
 from benchmarks.workloads.hunyuan import Hunyuan
 from benchmarks.workloads.lerobot import DiffusionPolicy, Groot, Pi05, SmolVla
 from benchmarks.workloads.nitrogen import NitroGen
-from benchmarks.workloads.packed import FluxQ4, FluxQ8
+from benchmarks.workloads.packed import FluxFp8, FluxQ4, FluxQ8
 from benchmarks.workloads.sd3 import Sd3
 from benchmarks.workloads.sd15 import Sd15
 from benchmarks.workloads.sdxl import Sdxl
-from benchmarks.workloads.streamed import DeepFlux, PackedDeepFlux, StreamedFlux, StreamedQwen
+from benchmarks.workloads.streamed import DeepFlux, OffloadedFlux, PackedDeepFlux, StreamedFlux, StreamedQwen
 from benchmarks.workloads.vae import HunyuanVae, Vae
 from benchmarks.workloads.wan import Wan, WanVae
 
@@ -22,8 +22,8 @@ WORKLOADS: dict[str, type[Workload]] = {
     kind.name: kind
     for kind in (
         *(Ddpm, Dit, Frame, NitroGen, Vae, Sd15, Sdxl, Sd3, Hunyuan, Anima),
-        *(Flux, FluxQ8, FluxQ4, Wan, WanVae, HunyuanVae, Qwen, ZImage, Ltx),
-        *(DeepFlux, PackedDeepFlux, StreamedFlux, StreamedQwen),
+        *(Flux, FluxQ8, FluxQ4, FluxFp8, Wan, WanVae, HunyuanVae, Qwen, ZImage, Ltx),
+        *(DeepFlux, OffloadedFlux, PackedDeepFlux, StreamedFlux, StreamedQwen),
         *(DiffusionPolicy, SmolVla, Pi05, Groot),
     )
 }

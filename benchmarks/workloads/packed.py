@@ -1,4 +1,4 @@
-"""Flux at its real widths, with one block of each kind or all of them, loaded from a GGUF file of random weights."""
+"""Flux at its real widths, with one block of each kind or all of them, from a GGUF file of random weights or in fp8."""
 
 import tempfile
 from pathlib import Path
@@ -46,6 +46,19 @@ class FluxQ8(PackedFlux):
 
 class FluxQ4(PackedFlux):
     name, kind = "flux-q4_k", "Q4_K"
+
+
+class FluxFp8(Flux):
+    """diffusers' layerwise casting."""
+
+    name = "flux-fp8"
+    single_blocks = 1
+
+    def build(self) -> Any:
+        pipe = super().build()
+        pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, self.settings.torch_dtype)
+        torch.cuda.empty_cache()
+        return pipe
 
 
 def _write(outline: torch.nn.Module, kind: str, path: Path) -> None:

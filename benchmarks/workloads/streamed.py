@@ -9,7 +9,9 @@ import diffusers
 import torch
 from diffusers.hooks.group_offloading import ModuleGroup
 
+from benchmarks.workloads.base import Workload
 from benchmarks.workloads.deep import TEXT_WIDTH, Qwen
+from benchmarks.workloads.flux import Flux
 from benchmarks.workloads.packed import FluxQ4
 
 
@@ -60,10 +62,11 @@ class PackedDeepFlux(DeepFlux):
         return pipe.to(self.settings.device)
 
 
-class _Streamed(Qwen):
+class _Streamed(Workload):
     def build(self) -> Any:
         pipe = super().build()
         Traffic.offload(pipe.transformer, self.settings.device)
+        torch.cuda.empty_cache()
         return pipe
 
 
@@ -71,5 +74,11 @@ class StreamedFlux(_Streamed, DeepFlux):
     name = "flux-streamed"
 
 
-class StreamedQwen(_Streamed):
+class StreamedQwen(_Streamed, Qwen):
     name = "qwen-streamed"
+
+
+class OffloadedFlux(_Streamed, Flux):
+    """This one has its real widths."""
+
+    name = "flux-offloaded"

@@ -322,6 +322,11 @@ def test_moving_away_and_back_is_no_change(hashed):
     assert is_quick(weights, hashed)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its storages have no slot for a materializer")
+def test_the_better_kind_of_mark_is_in_use():
+    assert type(marks.marks()) is marks.Materializer
+
+
 def test_one_array_does_not_get_the_other_weights_hashed(hashed):
     array = np.ones(1)
     weights = Weights([torch.ones(64), torch.from_numpy(array)])

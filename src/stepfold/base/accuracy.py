@@ -13,6 +13,8 @@ from stepfold.errors import MismatchError
 # Relative L2. The half types get about twenty times their unit roundoff: a deep network in half precision is itself
 # some ten roundoffs away from the exact answer, so two right implementations differ by that much.
 LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# So many values are compared at a time, since a whole video would take gigabytes in double precision.
+_PIECE = 2**21
 
 
 def limit_for(dtypes: set[torch.dtype]) -> float:
@@ -25,13 +27,19 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0.0 if torch.equal(actual, expected) else math.inf
     wide = torch.complex128 if expected.is_complex() else torch.float64
-    actual, expected = actual.cpu().to(wide), expected.cpu().to(wide)
-    finite = expected.isfinite()
-    if not finite.all():
-        if not torch.allclose(actual[~finite], expected[~finite], equal_nan=True):
-            return math.inf
-        actual, expected = actual[finite], expected[finite]
-    difference, size = (float(torch.linalg.vector_norm(item)) for item in (actual - expected, expected))
+    device = expected.device if expected.is_cuda else "cpu"  # Other accelerators may lack these types.
+    difference = size = 0.0
+    for pieces in zip(
+        *(item.reshape(-1).split(_PIECE) for item in torch.broadcast_tensors(actual, expected)), strict=True
+    ):
+        actual, expected = (piece.to(device).to(wide) for piece in pieces)
+        finite = expected.isfinite()
+        if not finite.all():
+            if not torch.allclose(actual[~finite], expected[~finite], equal_nan=True):
+                return math.inf
+            actual, expected = actual[finite], expected[finite]
+        difference = math.hypot(difference, torch.linalg.vector_norm(actual - expected))
+        size = math.hypot(size, torch.linalg.vector_norm(expected))
     return 0.0 if difference == 0 else difference / size if size and math.isfinite(difference) else math.inf
 
 

@@ -18,6 +18,14 @@ def _accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
     return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
 
+def wait_for(device: torch.device) -> None:
+    """Wait for the caller's work on an accelerator. On CUDA, to wait for other streams too would break a capture."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    else:  # MPS cannot wait for one stream.
+        torch.accelerator.synchronize(device)
+
+
 class Stopwatch:
     """Times a block, waiting for the current stream of each device that the tensors are on."""
 
@@ -34,7 +42,7 @@ class Stopwatch:
 
     def _now(self) -> float:
         for device in self._devices:
-            torch.accelerator.current_stream(device).synchronize()
+            wait_for(device)
         return time.perf_counter()
 
 

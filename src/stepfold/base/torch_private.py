@@ -75,6 +75,9 @@ def tensor_guard(tensors: Iterable[Tensor]) -> Callable[..., bool]:
 inference_mode: Callable[[bool], AbstractContextManager[None]] = _C._InferenceMode
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
+# Frees the scratch memory that torch keeps for cuBLAS on each stream. The next product allocates it again.
+clear_cublas_workspaces: Callable[[], None] = _C._cuda_clearCublasWorkspaces
+
 # The libraries that export turns off for the whole process, with the getter and setter of each one's switch.
 LIBRARY_SWITCHES: dict[Any, tuple[Callable[[], bool], Callable[[bool], None]]] = {
     getattr(torch.backends, name): (getattr(_C, f"_get_{name}_enabled"), getattr(_C, f"_set_{name}_enabled"))

@@ -114,6 +114,21 @@ def test_single_precision_convolutions_pass_under_tf32_and_follow_its_switch():
                 agree(fast, reference, lambda model, x=x: model(x), limit)
 
 
+def test_a_graph_outlives_another_of_its_pipeline():
+    """A product with a long sum uses cuBLAS's workspace, which some versions of torch free along with any graph."""
+    fast, reference = pair(nn.Linear(2**16, 16).cuda().half(), backend="torch")
+    for rows in (16, 24):
+        fast(noise(rows, 2**16).half())
+    routes = fast.forward.router.routes
+    routes.drop(list(routes.values())[:1])
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(2**23, device="cuda") for _ in range(4)]
+    x = noise(24, 2**16).half()
+    agree(fast, reference, lambda model: model(x), 1e-2)
+    assert only(fast).provider == "CUDA graph" and all(item.eq(1).all() for item in bystanders)
+
+
 def test_a_capture_takes_no_second_copy_of_the_weights():
     model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16))).cuda().eval()
     torch.cuda.reset_peak_memory_stats()

@@ -15,10 +15,10 @@ from torch.fx import Graph
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.cuda.choice import remembering
 from stepfold.backends.tracing import hiding_warnings
+from stepfold.base import torch_private
 from stepfold.base.lane import Lane
 from stepfold.base.lru import LRU
 from stepfold.base.machine import collector_paused, fork_safe_lock
-from stepfold.base.torch_private import storage_address
 from stepfold.errors import summarise
 from stepfold.graph import aten, has_effect, is_sealed, is_tensor, placeholders, results, source, spec
 from stepfold.graph.loans import Loan, borrowed
@@ -108,7 +108,7 @@ class _Graphed:
 
     def _recording(self, inputs: Sequence[Tensor]) -> _Recording | None:
         # A graph holds addresses. Offloading brings the same weights back to other ones.
-        addresses = list(map(storage_address, self._constants))
+        addresses = list(map(torch_private.storage_address, self._constants))
         if addresses != self._addresses:
             self._recordings.clear()
             self._addresses = addresses
@@ -171,6 +171,8 @@ def _waits(run: Callable[[], object]) -> bool:
 def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | None":
     graph, sibling = torch.cuda.CUDAGraph(), next(iter(lane.graphs), None)
     pool = sibling.pool() if sibling else None
+    # Destroying any graph can free its stream's cuBLAS workspace. So each capture makes its own, inside the pool.
+    torch_private.clear_cublas_workspaces()
     try:
         # Freeing another graph is not allowed during a capture.
         with collector_paused(), torch.cuda.graph(graph, pool, lane.stream, capture_error_mode="thread_local"):
@@ -183,6 +185,8 @@ def _capture(run: Callable[[], None], lane: Lane) -> "torch.cuda.CUDAGraph | Non
         with torch.cuda.graph(torch.cuda.CUDAGraph(), None, lane.stream, capture_error_mode="thread_local"):
             torch.zeros(1, device=lane.device)
         return None
+    finally:
+        torch_private.clear_cublas_workspaces()
     lane.graphs.add(graph)
     return graph
 

@@ -95,7 +95,7 @@ def _prepare(
         f"program = tl.program_id(0){wide}",
         f"across = {'tl.cdiv(width, COLUMNS)' if axis is None else 1}",
         "row = program // across * ROWS + tl.arange(0, ROWS)[:, None]",
-        f"column = {'program % across * COLUMNS + ' * (axis is None)}tl.arange(0, COLUMNS)[None, :]",
+        f"column = {'program % across * COLUMNS + ' * (axis is None)}tl.arange(0, COLUMNS)[None, :]{wide}",
         f"present = row < {number(height)}",
         "inside = column < width",
         "i0 = row",
