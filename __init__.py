@@ -13,7 +13,7 @@ if __name__ == "stepfold":  # Python was started beside a clone, and took this f
 elif "folder_paths" in sys.modules:
     import torch
 
-    if sys.version_info < (3, 11) or torch.__version__ < "2.11":  # pip has checked neither
-        raise ImportError("stepfold needs Python 3.11 and torch 2.11, or later ones; update ComfyUI's")
+    if sys.version_info < (3, 12) or torch.__version__ < "2.11":  # pip has checked neither
+        raise ImportError("stepfold needs Python 3.12 and torch 2.11, or later ones; update ComfyUI's")
     sys.path.insert(0, _SOURCE)
     from stepfold.adapters.comfyui.nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS  # noqa: F401

@@ -57,7 +57,7 @@ def test_the_floors_in_the_code_are_those_of_the_extras():
 
 def test_without_onnxruntime_the_rest_works_and_what_needs_it_says_so(tmp_path):
     printed = python(f"""
-import contextlib, os, pathlib, sys
+import contextlib, io, os, pathlib, sys
 sys.modules["onnxruntime"] = None
 os.chdir({str(tmp_path)!r})
 import fake_comfyui, pytest, torch, stepfold
@@ -93,9 +93,10 @@ for attempt in (
     except Exception as error:
         print(getattr(error, "inner_exception", error))
 assert not os.path.exists("exported")
-with contextlib.redirect_stderr(sys.stdout):
-    for words in ("export", "generate --backend onnxruntime", "bench --backend onnxruntime"):
+for words in ("export", "generate --backend onnxruntime", "bench --backend onnxruntime"):
+    with contextlib.redirect_stderr(io.StringIO()) as said:  # Other libraries speak as they are imported.
         assert cli.main([*words.split(), "model", "--out", "out"]) == 1
+    print(said.getvalue().splitlines()[-1])
 """)
     line = "ONNX Runtime is not installed; run `pip install onnxruntime`"
     assert printed.splitlines() == [line] * 5 + [f"stepfold: {line}"] * 3

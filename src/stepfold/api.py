@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -22,10 +22,8 @@ from stepfold.runtime import install
 from stepfold.runtime.stage import Stage
 from stepfold.runtime.warmup import warm_up
 
-T = TypeVar("T")
 
-
-def accelerate(
+def accelerate[T](
     target: T,
     *,
     backend: str | Mapping[str, str] = "auto",
@@ -119,7 +117,7 @@ def report(target: Any) -> Report:
     return Report(shown, lossy=in_place)
 
 
-def restore(target: T) -> T:
+def restore[T](target: T) -> T:
     """Put the original code back, free the engines, and return the target."""
     install.uninstall(target)
     return target

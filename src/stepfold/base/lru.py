@@ -2,13 +2,9 @@
 
 import math
 from collections.abc import Hashable
-from typing import Generic, TypeVar
-
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
 
-class LRU(Generic[K, V]):
+class LRU[K: Hashable, V]:
     """Drops the least recently used entries beyond a number of them, or a total size.
 
     It takes no lock and keeps no running total, so neither a fork nor Ctrl-C can leave it broken. Two threads at once

@@ -5,34 +5,28 @@ A step empties the processor's caches, so the test touches as few objects as it 
 
 import ctypes
 import gc
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, call
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from stepfold.base.tensors import lender_of
 from stepfold.base.torch_private import without_subclasses
+from stepfold.capture.edits import Edits
 from stepfold.capture.profile import Profile
 from stepfold.capture.walk import ABSENT, Walk, is_same
 from stepfold.weights.packed import is_subclass
 
 _describe = attrgetter("shape", "dtype", "device", "requires_grad")
-# Up to Python 3.12 a dict has a version, after its length, that every edit changes (PEP 509).
-_VERSIONED = sys.version_info < (3, 13) and sys.maxsize > 2**32
-_VERSION_OFFSET = object.__basicsize__ + 8
 
 
 class Guards(Walk):
     def __init__(self, roots: Iterable[Any], profile: Profile) -> None:
         super().__init__(roots, profile)
         scopes, names, objects = list(self._lookups.values()), [name for _, name in self._lookups], self._objects
-        self._read_versions = _version_reader(self._tables)
-        self._versions = self._read_versions()
+        self._edits = Edits(self._tables)
         keys, values = list(map(dict.keys, self._tables)), map(dict.values, filter(dict.__len__, self._tables))
         self._groups = (
             _Members(keys, [*filter(None, keys), *values], tuple),
@@ -48,12 +42,9 @@ class Guards(Walk):
 
     def hold(self) -> bool:
         try:
-            if (versions := self._read_versions()) is None or versions != self._versions:
-                if not self._groups[0].unchanged():
-                    return False
-                self._versions = versions
             return (
-                self._groups[1].unchanged()
+                self._edits.are_undone(self._groups[0].unchanged)
+                and self._groups[1].unchanged()
                 and self._describe_tensors() == self._kinds
                 and list(map(call, self._probes)) == self._answers
             )
@@ -99,14 +90,3 @@ class _Members:
 
 def _pointers(objects: tuple[Any, ...]) -> bytes:
     return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
-
-
-def _version_reader(tables: Sequence[dict[Any, Any]]) -> Callable[[], bytes | None]:
-    """Return a function that gathers the versions of some dicts, which the caller keeps alive."""
-    if not (_VERSIONED and tables):
-        return lambda: None
-    start = min(map(id, tables))
-    places = np.array([(id(table) - start + _VERSION_OFFSET) // 8 for table in tables])
-    layout = {"shape": (int(places.max()) + 1,), "typestr": "u8", "data": (start, True), "version": 3}
-    words = np.asarray(SimpleNamespace(__array_interface__=layout))  # Only those places are ever read.
-    return lambda: words[places].tobytes()

@@ -8,15 +8,13 @@ import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from stepfold.base.lru import LRU
 from stepfold.capture.recording import Exact, Recording, Step, Values, map_sizes
 from stepfold.weights.inventory import Inventory
-
-T = TypeVar("T")
 
 
 class Size(NamedTuple):
@@ -40,7 +38,7 @@ class Pattern:
         found = bind(self.scalars, exact(scalars))
         return found and {name: text.value for name, text in found.items()}
 
-    def divide(self, held: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+    def divide[T](self, held: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
         """Return the weights and the state."""
         weights = [item for i, item in enumerate(held) if i not in self.state] if self.state else held
         return weights, [held[i] for i in self.state]

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from stepfold import __version__
 from stepfold.errors import UsageError
@@ -14,7 +14,7 @@ MOST_PICTURES = 1_000_000
 _BACKENDS = "auto, torch, onnxruntime, openvino, inductor or tensorrt"
 
 Add = Callable[..., object]  # an `add_argument`
-Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
+type Commands = argparse._SubParsersAction[_Parser]
 
 
 class _Once(argparse.Action):

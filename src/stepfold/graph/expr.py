@@ -7,11 +7,11 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
-Expr: TypeAlias = int | float | str | tuple[Any, ...]
+type Expr = int | float | str | tuple[Any, ...]
 
 _PYTHON = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_".split()
 OPERATORS: dict[str, Callable[..., Any]] = {

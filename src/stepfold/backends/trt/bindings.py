@@ -7,14 +7,13 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 
 from stepfold.errors import StepfoldError, UnavailableError, summarise
 
-T = TypeVar("T")
 FLOOR = "10.2"  # the first that can mark single weights as refittable
 
 _TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
@@ -43,7 +42,7 @@ class Library:
         self.logger = Logger()
         self.ensure(module.init_libnvinfer_plugins(self.logger, ""), "register its plugins")
 
-    def ensure(self, result: T, action: str) -> T:
+    def ensure[T](self, result: T, action: str) -> T:
         """Return a call's result. Most failures are only a False or a None, and a line in the log."""
         errors, self._log.errors = getattr(self._log, "errors", []), []
         if result is None or result is False:

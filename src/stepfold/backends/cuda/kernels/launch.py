@@ -3,15 +3,13 @@
 import linecache
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import triton
 from torch import Tensor
 
 from stepfold.backends.cuda.kernels import functions
 from stepfold.base.tensors import address, text_digest
-
-F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 class _Pointer:
@@ -43,7 +41,7 @@ def define(title: str, parameters: tuple[str, ...], lines: tuple[str, ...], unsp
     return triton.jit(scope[name], do_not_specialize=unspecialised)
 
 
-def by_rows(function: F) -> F:
+def by_rows[F: Callable[..., Tensor]](function: F) -> F:
     """Mark a graph operation that treats each row of its first argument alone, and takes any number of them."""
     function.by_rows = True  # type: ignore[attr-defined]
     return function
