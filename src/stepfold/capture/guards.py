@@ -16,6 +16,7 @@ from stepfold.base.tensors import lender_of
 from stepfold.base.torch_private import without_subclasses
 from stepfold.capture.edits import Edits
 from stepfold.capture.profile import Profile
+from stepfold.capture.state import Place
 from stepfold.capture.walk import ABSENT, Walk, is_same
 from stepfold.weights.packed import is_subclass
 
@@ -23,8 +24,8 @@ _describe = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Guards(Walk):
-    def __init__(self, roots: Iterable[Any], profile: Profile) -> None:
-        super().__init__(roots, profile)
+    def __init__(self, roots: Iterable[Any], profile: Profile, places: Sequence[Place] = ()) -> None:
+        super().__init__(roots, profile, places)
         scopes, names, objects = list(self._lookups.values()), [name for _, name in self._lookups], self._objects
         self._edits = Edits(self._tables)
         keys, values = list(map(dict.keys, self._tables)), map(dict.values, filter(dict.__len__, self._tables))

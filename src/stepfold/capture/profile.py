@@ -34,6 +34,10 @@ _FOLLOWED = (Tensor, np.ndarray, np.generic, contextvars.ContextVar, types.Gener
 _PURE_MODULES = (
     "builtins math cmath _operator itertools _functools _collections _abc _bisect _heapq _weakref numpy".split()
 )
+# These walk nested containers, and do not look into the leaves.
+_TREE_LIBRARIES = ("tree._tree", "optree._C")
+# A sampling loop's Python does not run again just to repeat a warning. What autograd does is recorded.
+_ROUTINE = ("warn", "_EngineBase.run_backward")
 _IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
 _INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit)
 # What a `with` block sets and puts back. `switches` has their values.
@@ -74,7 +78,8 @@ class _Recorder(Protocol):
 
 
 class Profile:
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _Recorder, is_loop: bool = False) -> None:
+        self._is_loop = is_loop
         self.code: dict[int, types.CodeType] = {}
         self.getters: set[Any] = set()  # of torch's global settings
         self.opaque = ""  # why only running the Python again can tell what the call does
@@ -124,7 +129,7 @@ class Profile:
             recorder.give_up("it works with another thread")
         elif name.startswith("_pop_torch_dispatch"):
             recorder.give_up("it switches torch's modes off")
-        elif is_pure(function):
+        elif is_pure(function) or (self._is_loop and function.__qualname__.endswith(_ROUTINE)):
             return
         elif module.startswith("torch") and _GETTER.match(name):
             self.getters.add(function)
@@ -152,6 +157,8 @@ def is_pure(function: Any) -> bool:
     owner, module = function.__self__, function.__module__ or ""
     # These make a subclass of Tensor, or call a custom autograd function's Python.
     if function.__qualname__.startswith("TensorBase._make_") or isinstance(owner, type(torch.autograd.Function)):
+        return True
+    if module in _TREE_LIBRARIES:
         return True
     if module.startswith("torch"):
         operation = function.__qualname__.startswith("_VariableFunctions") or module in _TORCH_OPERATIONS

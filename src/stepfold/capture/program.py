@@ -1,5 +1,7 @@
 """Make a functional graph from a recording. In-place operations become new values, which views are taken from again."""
 
+import base64
+import json
 import math
 import operator
 from collections import Counter
@@ -10,16 +12,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from stepfold.base.tensors import memory
 from stepfold.base.torch_private import schema
 from stepfold.capture.operations import facts, functional
 from stepfold.capture.pattern import Pattern, Size, with_sizes
 from stepfold.capture.recording import Recording, Scalar, Slot, Step
 from stepfold.errors import StageError
 from stepfold.graph import Spec, add_placeholder, aten, literal, prune, spec, symbolic
+from stepfold.graph.guards import guard
 from stepfold.graph.loans import borrowed
 
 _CPU = torch.device("cpu")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "detach", "_unsafe_view")
+_READS = "item tolist __bool__ __float__ __int__ __index__ _local_scalar_dense.default".split()
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
@@ -37,13 +42,44 @@ class _Builder:
         self._writes, self._taken = Counter[int](), Counter[int]()  # by root; and as each view last saw them
         self._inputs = sum(step.op == "input" for step in recording.steps)
         self._start = self.graph.call_function(operator.pos, (0,))  # Placeholders go before it.
+        self._varying, self._reads = set[Node](), 0  # the nodes that read more than weights; the host's reads so far
         for step in with_sizes(recording.steps, pattern.sizes):
+            if step.told and not self._varying.isdisjoint(map(self._value, step.reads)):
+                self._assume(step)
+            self._reads += step.tells
             if step.written is not None:
                 self._write(step.written, self._edited(step))
             elif step.outputs or not (step.tells or schema(step.op).returns):
                 self._add(step)
         self.graph.output(tuple(map(self._value, recording.outputs)))
         prune(self.graph)
+
+    def _assume(self, step: Step) -> None:
+        """Emit a guard that the host would learn from this step what it did when it was recorded."""
+        name, value, slots = step.op.__name__, json.loads(step.told), list(step.reads)
+        seen = self._value(slots[0])
+        like = spec(seen)
+        flags = Spec(like.shape, torch.bool, like.device)
+        if step.op is aten.equal.default:
+            if like.shape != spec(other := self._value(slots[1])).shape:
+                return
+            seen = self._emit(aten.all.default, flags.reshaped(), self._emit(aten.eq.Tensor, flags, seen, other))
+        elif step.op is aten._linalg_check_errors.default:
+            value = 0
+        elif name not in _READS or like.dtype.is_complex:
+            raise StageError(f"it uses {step.op}, which gives a value or a size that no guard can confirm")
+        elif name == "__bool__":
+            seen = self._cast(seen, torch.bool)
+        elif name == "__int__":
+            seen = self._cast(seen, torch.int64)
+        kind = spec(seen)
+        dense = torch.tensor(value, dtype=kind.dtype, device=_CPU)
+        dense = (dense.expand(kind.shape) if dense.numel() == 1 else dense.reshape(kind.shape)).contiguous()
+        known = self._emit(literal, kind, base64.b64encode(memory(dense)).decode(), kind.shape, kind.dtype, kind.device)
+        same = self._emit(aten.eq.Tensor, flags.reshaped(*kind.shape), seen, known)
+        self._emit(guard, None, self._emit(aten.all.default, flags.reshaped(), same), self._reads)
+        if seen is self._nodes[slots[0]] and not kind.dtype.is_floating_point:
+            self._nodes[slots[0]] = known  # What follows from it is folded.
 
     def _add(self, step: Step) -> None:
         for i, node in enumerate(self._source(step) if isinstance(step.op, str) else self._call(step)):
@@ -149,6 +185,7 @@ class _Builder:
         if name not in self._placeholders:
             with self.graph.inserting_before(self._start):
                 self._placeholders[name] = add_placeholder(self.graph, name, like)
+            self._varying.update([] if name.startswith("weight") else [self._placeholders[name]])
         return self._placeholders[name]
 
     def _filled(self, value: Any, like: Spec) -> Node:
@@ -171,6 +208,8 @@ class _Builder:
 
     def _emit(self, op: Any, like: Spec | None, /, *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(op, args, kwargs)
+        if not self._varying.isdisjoint(node.all_input_nodes):
+            self._varying.add(node)
         if like is not None:
             node.meta["spec"] = like
         return node

@@ -4,7 +4,6 @@ import base64
 import gc
 import sys
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any
 from weakref import proxy
 
@@ -17,6 +16,8 @@ from stepfold.base import torch_private
 from stepfold.base.calls import Call
 from stepfold.base.tensors import aliases, memory
 from stepfold.base.timing import Stopwatch
+from stepfold.capture.draws import Draw
+from stepfold.capture.masks import without_masks
 from stepfold.capture.operations import MAY_TRAIN, Facts, facts, functional, is_pure_draw, is_training, switches
 from stepfold.capture.profile import Profile
 from stepfold.capture.recording import Layout, Recording, Step
@@ -49,11 +50,12 @@ class Recorder(Tape, TorchFunctionMode):
         known: Sequence[Recording] = (),
         resizable: Collection[Recording] = (),
         inventory: Inventory | None = None,
+        speculates: bool = False,
     ) -> None:
-        Tape.__init__(self, call.tensors, known, resizable, inventory or Inventory())
-        self.call, self.profile, self.watch = call, Profile(proxy(self)), Stopwatch()
-        self.draws: list[Callable[[], Tensor]] = []
-        self.generators: list[torch.Generator] = []  # that it drew from, other than the default ones
+        Tape.__init__(self, call.tensors, known, resizable, inventory or Inventory(), speculates)
+        self.call, self.profile, self.watch = call, Profile(proxy(self), speculates), Stopwatch()
+        self.draws: list[Draw] = []
+        self.generators: list[torch.Generator] = []  # that it drew from, other than the default ones and the call's
         self.from_arguments: dict[int, int] = {}  # the scalars that are one of the call's floats
         self.raised = False  # an operation did, so the fault may not come again
         self._casting = False  # Autocast is on. From inside the dispatcher it looks off.
@@ -100,8 +102,15 @@ class Recorder(Tape, TorchFunctionMode):
         sys.setprofile(None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.speculates and torch.is_grad_enabled() and not (self.busy or torch.is_inference_mode_enabled()):
+            # Guidance may take a gradient. Autograd's own operations come to the dispatcher like any others.
+            with torch_private.with_autograd():
+                return self._call(func, types, args, kwargs)
+        return self._call(func, types, args, kwargs)
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name, self._casting = getattr(func, "__name__", ""), torch_private.any_autocast()
-        if self.busy or self.fault:
+        if self.busy or self.fault or (name in _ESCAPES and self._asks_for_gradient(func, args[0])):
             pass
         elif types and name not in _ESCAPES and any(map(_has_own_functions, types)):
             return NotImplemented  # The subclass goes first, and what it calls comes back here.
@@ -125,10 +134,15 @@ class Recorder(Tape, TorchFunctionMode):
             return value
         return func(*args, **(kwargs or {}))
 
+    def _asks_for_gradient(self, func: Any, tensor: Any) -> bool:
+        """Tell `requires_grad_()`, or the assignment, on a tensor that the call has made."""
+        name = getattr(func.__self__, "__name__", "") if func.__name__ == "__set__" else func.__name__
+        return self.speculates and name.startswith("requires_grad") and self.root_of(tensor) in self._ours
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.busy or self.fault:
-            return _unrecorded(op, args, kwargs, bool(types))
+            return self._unrecorded(op, args, kwargs, bool(types))
         if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
             # Autograd would have taken a composite operation apart before a wrapper saw it.
             if torch_private.is_composite(op) and not torch.is_inference_mode_enabled():
@@ -162,12 +176,21 @@ class Recorder(Tape, TorchFunctionMode):
         finally:
             _set_profile(hook)
             self.busy = False
-        return _unrecorded(op, args, kwargs)
+        return self._unrecorded(op, args, kwargs)
+
+    def _unrecorded(self, op: Any, args: Any, kwargs: Any, has_wrappers: bool = False) -> Any:
+        if self.speculates or not (torch.is_grad_enabled() or (has_wrappers and not torch.is_inference_mode_enabled())):
+            return op(*args, **kwargs)
+        with torch_private.with_autograd():
+            return op(*args, **kwargs)
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self._keeps_accounts(args, False):
             return function(*args)
         return self._apply(Step(function, self._encode(args), (), None, tells=True), function, args, {})
+
+    def _look(self, tensor: Tensor) -> Any:
+        return self._read(Tensor.tolist, (tensor,), {})
 
     def _operate(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, torch_private.Operation):
@@ -185,6 +208,8 @@ class Recorder(Tape, TorchFunctionMode):
             raise Unfit("it is in training mode, where it updates statistics or drops values; call .eval()")
         if self._keeps_accounts((*args, *kwargs.values()), bool(about.writes)):
             return op(*args, **kwargs)
+        if self.speculates and (value := without_masks(op, args, kwargs, self._operate, self._look)) is not None:
+            return value
         encoded, place = list(args), about.scalar
         if 0 <= place < len(args) and _is_scalar(args[place]) and not (place and _is_scalar(args[0])):
             encoded[place] = self._scalar(args[place])
@@ -235,21 +260,17 @@ class Recorder(Tape, TorchFunctionMode):
             raise Unfit(f"it draws random numbers with {op}, from the values in a tensor")
         if about.writes and self._roots[self._slot(args[0])] not in self._ours:
             raise Unfit(IN_PLACE)
-        self.generators += filter(None, [kwargs.get("generator")])
-        layouts = tree_map_only(Tensor, lambda tensor: partial(Layout.empty, Layout.of(tensor)), args)
-        self.draws.append(lambda: op(*[item() if type(item) is partial else item for item in layouts], **kwargs))
-        self.values.noise.append(noise := self.draws[-1]())
+        given, source = self.call.generators, kwargs.get("generator")
+        # The dispatcher may hand over another object for the same generator.
+        places = [i for i, item in enumerate(given) if source and item._cdata == source._cdata]  # type: ignore[attr-defined]
+        self.generators += [source] if source and not places else []
+        draw = Draw(op, tree_map_only(Tensor, Layout.of, args), kwargs, torch.device("cpu"), next(iter(places), None))
+        self.values.noise.append(noise := draw(given))
+        self.draws.append(draw._replace(device=noise.device))
         self._source("noise", len(self.draws) - 1, noise)
         if about.writes:
             return self._operate(aten.copy_.default, (args[0], noise), {})
         return self._operate(aten.clone.default, (noise,), {})  # The code may edit what it gets.
-
-
-def _unrecorded(op: Any, args: Any, kwargs: Any, has_wrappers: bool = False) -> Any:
-    if not (torch.is_grad_enabled() or (has_wrappers and not torch.is_inference_mode_enabled())):
-        return op(*args, **kwargs)
-    with torch_private.with_autograd():
-        return op(*args, **kwargs)
 
 
 def _has_own_functions(kind: Any) -> bool:

@@ -83,6 +83,7 @@ class Step(NamedTuple):
     bases: tuple[int | None, ...] = ()  # for each output, the tensor that it is a view of
     written: int | None = None  # the tensor that it edits in place
     tells: bool = False  # the host learns a value from it, or a size that depends on values
+    told: str = ""  # that value, as JSON, if the recording stands only for calls that learn the same
 
     @property
     def reads(self) -> Iterator[int]:

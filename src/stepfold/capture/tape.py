@@ -8,6 +8,7 @@ Some recordings may also be followed at other sizes. That gives a new recording,
 """
 
 import contextlib
+import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -51,7 +52,9 @@ class Tape:
         known: Sequence[Recording],
         resizable: Collection[Recording],
         inventory: Inventory,
+        speculates: bool,
     ) -> None:
+        self.speculates = speculates  # The graph is to assume what the host learns, and confirm it by guards.
         self.following = list(known)  # those that match so far; none once the arithmetic is being done
         shapes = [(tensor.shape, tensor.stride()) for tensor in inputs]
         self.has_known_shapes = any(recording.inputs == shapes for recording in known)
@@ -88,6 +91,8 @@ class Tape:
                 raise Unfit(IN_PLACE)
             if self.fault:
                 return None
+            if self.speculates and any(tensor.requires_grad and tensor.grad_fn for tensor in results):
+                raise Unfit(GRADIENTS)
             outputs = list(map(self._slot, results))
         except Unfit as reason:
             self.give_up(str(reason))
@@ -109,10 +114,15 @@ class Tape:
                 if known.outline == recording.outline:
                     return recording
         self.catch_up()
-        size = None if self.inventory.cached else recording.deciding_bytes
+        size = None if self.inventory.cached or self.speculates else recording.deciding_bytes
         if size is not None and size >= _MOST_DECIDING * self.inventory.nbytes:
             self.fault = "its control flow depends on the values in a tensor that its layers compute"
         return None if self.fault else recording
+
+    def root_of(self, tensor: Tensor) -> int | None:
+        """Return the number of the tensor whose memory this one uses, if the call has met it."""
+        known = self._slots.get(id(tensor))
+        return self._roots[known[1]] if known and known[0]() is tensor else None
 
     def fill(self, outputs: Sequence[Tensor]) -> None:
         """Put an engine's results into the tensors that outlive the call."""
@@ -228,10 +238,11 @@ class Tape:
         integers = [t for t in tensors if t is not None and not t.is_floating_point()] if library != "aten" else []
         tells = step.tells or any(t.itemsize > 1 or library not in QUANTISERS for t in integers)
         layouts = tuple([item if item is None else Layout.of(item) for item in tensors])
-        step = Step(*step[:4], len(self._roots), layouts, many, tuple(bases), step.written, tells)
+        text = json.dumps(None if tensors else value, default=str) if tells and self.speculates else ""
+        step = Step(*step[:4], len(self._roots), layouts, many, tuple(bases), step.written, tells, text)
         if tells:
             self.learnt.append(told(value))
-            self.branches += not self.following and self._is_computed(step.reads)
+            self.branches += not (self.following or self.speculates) and self._is_computed(step.reads)
         self._add(step, tensors)
         self._follow(step, len(step), place)
         return value
@@ -300,7 +311,7 @@ class Tape:
         return step.first
 
     def _slot(self, tensor: Tensor) -> int:
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if tensor.requires_grad and torch.is_grad_enabled() and not self.speculates:
             raise Unfit(GRADIENTS)
         known = self._slots.get(id(tensor))
         if known and known[0]() is tensor:

@@ -17,7 +17,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -25,9 +25,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from stepfold.base.libraries import INERT_ATTRIBUTES, PAGING_ATTRIBUTES
 from stepfold.capture.profile import DYNAMO, TRANSPARENT, Profile, is_pure, native
+from stepfold.capture.state import Place, State
 from stepfold.errors import summarise
 
 MAX_OBJECTS, _MAX_ARRAY_BYTES = 200_000, 2**20
@@ -53,7 +55,8 @@ class Wrapper:
 
 
 class Walk:
-    def __init__(self, roots: Iterable[Any], profile: Profile) -> None:
+    def __init__(self, roots: Iterable[Any], profile: Profile, places: Sequence[Place] = ()) -> None:
+        self.state = State(places)  # These are not followed, and only their form is watched.
         self.code, self.getters, self.opaque = dict(profile.code), set(profile.getters), ""
         self.seen: dict[int, Any] = {}
         self._names = {name for code in self.code.values() for name in _read(code)[0]}
@@ -70,6 +73,7 @@ class Walk:
         self._objects: list[Any] = []  # by what they refer to: class, attributes, slots, code, contents
         self._lookups: dict[tuple[int, str], dict[str, Any]] = {}  # names in a namespace
         self._probes: list[Callable[[], object]] = list(filter(self._can_probe, self.getters))
+        self._probes += [self.state.has_its_form] if places else []
         self.tensors: list[Tensor] = []  # by their kinds; a route watches the values of those that it reads
         try:
             self._walk()
@@ -79,6 +83,11 @@ class Walk:
             self.opaque = (
                 f"it reaches {next(iter(self._unreached.values())).co_qualname} by a way that cannot be followed"
             )
+
+    def copy_tables(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+        """Return each dict that is watched, other than those of classes, with a copy."""
+        tables = {id(table): table for table in (*self._tables, *(place.table for place in self.state.places))}
+        return [(table, dict(dict.items(table))) for key, table in tables.items() if key in self.seen]
 
     def _can_probe(self, getter: Callable[[], object]) -> bool:
         try:
@@ -161,6 +170,11 @@ class Walk:
 
     def _mapping(self, table: dict[Any, Any], unread: Collection[str] = ()) -> None:
         self.seen[id(table)] = table
+        if written := {key for other, key in self.state.places if other is table}:
+            self._probes.append(partial(list, dict.keys(table)))
+            found = {key: self._look_up(table, key) for key in dict.keys(table) if key not in written}
+            self._pending += [item for key, item in found.items() if key not in unread]
+            return
         self._tables.append(table)
         self._pending += [key for key in dict.keys(table) if type(key) is not str]
         self._pending += [item for key, item in dict.items(table) if key not in unread]
@@ -195,7 +209,8 @@ class Walk:
     def _class(self, kind: type) -> None:
         if not kind.__flags__ & 1 << 8:  # It is not immutable.
             members = vars(kind)
-            self._tables += gc.get_referents(members)
+            # A handle's class counts the hooks that were ever added, only to give each a key of its own.
+            self._tables += gc.get_referents(members) if kind is not RemovableHandle else ()
             self._probes.append(partial(getattr, kind, "__mro__")) if kind.__bases__ != (object,) else None
             self._pending += [*kind.__bases__, type(kind)]
             by_name = str(kind.__module__).startswith("tqdm")  # It lists the bars, which move at every step.

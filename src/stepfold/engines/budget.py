@@ -31,7 +31,7 @@ class Budget:
         return min(self.room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
 
     def for_part(self, part: Part, parts: Sequence[Part]) -> int:
-        wanted = max(self._share(part.weight_bytes), self._floor // (1 if part is parts[-1] else 4))
+        wanted = max(self._share(part.weight_bytes), self._floor // (1 if part.name in ("step", "body") else 4))
         if self.merges and self._for_copies == "default" and self.device.type == "cpu":
             wanted += part.folded_bytes
         room = self.room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in parts)

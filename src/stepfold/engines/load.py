@@ -5,7 +5,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from stepfold.base.progress import announce
 from stepfold.base.tensors import text_digest
 from stepfold.base.torch_private import without_autocast
 from stepfold.engines.fold import Folded, Weight
+from stepfold.engines.loop import load_loop
 from stepfold.engines.partition import partitioned
 from stepfold.engines.plan import Plan
 from stepfold.errors import UnavailableError, summarise
@@ -70,35 +71,40 @@ class Loader:
         held: Held = {}
         load = partial(self._load, order, held)
         with without_autocast():  # What is stored must not depend on the caller's autocast.
-            engine = partitioned(load, part, name) if order.plan.options.partition else load(part, name)
+            if order.plan.is_loop and part is order.plan.step:
+                engine = load_loop(load, order.plan, order.weights, name)
+            else:
+                engine = partitioned(load, part, name) if order.plan.options.partition else load(part, name)
         return Loaded(engine, name, held, order.profile)
 
     def forget_stored(self) -> None:
         """Call it when no engine is left to hold the rearranged weights."""
         self._stored.clear()
 
-    def _load(self, order: Order, held: Held, part: Part, name: str) -> Engine:
+    def _load(self, order: Order, held: Held, part: Part, name: str, graphed: bool = True) -> Engine:
+        """Unless `graphed`, the engine makes no CUDA graph of its own."""
         plan, sizes, backend = order.plan, order.profile.usual, backends.get(name)
+        runtime = plan.options.runtime if graphed else replace(plan.options.runtime, cuda_graphs=False)
         versions = backend.probe(plan.device, plan.options.runtime)
         if (serves := order.sizes_served(part, name)) == "exact":
             graph = specialise(part.graph, sizes)
         else:
             graph = with_typical_sizes(part.graph, sizes) if name == "torch" and part.dynamic else duplicate(part.graph)
-        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.parts), stored=self._stored[part.name])
+        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.pieces), stored=self._stored[part.name])
         rewrites.digests = {name: weight.digest for name, weight in order.weights.items()}
         backend.lower(graph, plan.device, rewrites)
-        self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name == "step" else {})}
+        self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name in ("step", "body") else {})}
 
         folded = Folded(graph, order.weights, math.inf if backend.COPIES_WEIGHTS else rewrites.budget)
         copy = plan.options.memory != "low"
         total = sum(spec(node).nbytes for node in placeholders(folded.graph) if source(node) == "constant")
-        if backend.COPIES_WEIGHTS and not (copy := plan.budget.allows_copy(part, plan.parts, total)):
+        if backend.COPIES_WEIGHTS and not (copy := plan.budget.allows_copy(part, plan.pieces, total)):
             folded = Folded(graph, order.weights, rewrites.budget)
         held.update([(object(), total)] if backend.COPIES_WEIGHTS and copy else folded.sizes.items())
-        order.make_room(held, plan.budget.for_stage(plan.parts, backend.COPIES_WEIGHTS))
+        order.make_room(held, plan.budget.for_stage(plan.pieces, backend.COPIES_WEIGHTS))
 
         bounded = serves == "bounded"
-        job = Job(folded, plan.device, order.profile if bounded else Profile(*[sizes] * 3), plan.options.runtime, copy)
+        job = Job(folded, plan.device, order.profile if bounded else Profile(*[sizes] * 3), runtime, copy)
         identity = versions, order.profile if bounded else None, copy and backend.SIZES == "bounded"
         title = f"{self._tally.name}: building its {part.name} part for {name}"
         engine = self._fetch_or_build(backend, job, identity, partial(self._building, title, plan.options.progress))

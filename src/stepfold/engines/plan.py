@@ -1,6 +1,7 @@
 """A recording's graph, rewritten and cut into parts. It never changes: new roles or a retreat make another plan."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,10 +14,15 @@ from stepfold.base.accuracy import limit_for
 from stepfold.base.options import Options
 from stepfold.engines.budget import Budget
 from stepfold.graph import is_opaque, is_tensor, placeholders, source, spec, specialise
+from stepfold.graph.bodies import Body, bodies
 from stepfold.graph.cost import flops, work
+from stepfold.graph.guards import guard
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import Role, fleeting, is_stored
+from stepfold.passes.guards import defer_guards
+from stepfold.passes.loops import roll
 from stepfold.passes.portable import rewrite
+from stepfold.passes.recompose import recompose
 from stepfold.passes.split import Part, split
 
 _INDEXING = ("index", "embedding", "gather", "scatter", "take", "one_hot")
@@ -34,6 +40,9 @@ class Plan:
     merged: tuple[str, ...]  # the numbers that it reads as weights
     passes: Mapping[str, int]
     limit: float  # on the error
+    is_loop: bool = False  # It is of a whole sampling loop.
+    is_remote: bool = False  # and on a GPU, where to look for repeated inputs is to wait, and a part is another launch
+    guards: tuple[int, ...] = ()  # the number of the guard behind each element of its last result, if they are deferred
 
     @classmethod
     def of(cls, graph: Graph, roles: Mapping[str, Role], merge_numbers: bool, options: Options, held: int) -> "Plan":
@@ -47,16 +56,48 @@ class Plan:
         budget = replace(budget, merges="merge_lora" in rewrites.counts)
         return cls(graph, roles, options, budget, merged, rewrites.counts, limit)
 
+    @classmethod
+    def of_loop(cls, graph: Graph, roles: Mapping[str, Role], remote: bool, options: Options, held: int) -> "Plan":
+        """Take over the flat graph of a whole sampling loop."""
+        recompose(graph)
+        guards = defer_guards(graph) if remote else ()
+        graph = roll(graph)
+        plan = cls.of(graph, roles, False, options, held)
+        limit, passes = plan.limit, Counter(plan.passes)
+        for body, calls in bodies(graph).items():
+            limit = max(limit, _limit(body.graph))
+            rewrites = Rewrites(options.skip, plan.budget.for_rewrites(Part("step", body.graph).weight_bytes))
+            rewrite(body.graph, False, rewrites)
+            passes += rewrites.counts + Counter(whole_loop=calls)
+        budget = replace(plan.budget, in_loop=True, merges="merge_lora" in passes)
+        return replace(
+            plan, budget=budget, passes=dict(passes), limit=limit, is_loop=True, is_remote=remote, guards=guards
+        )
+
     def with_roles(self, roles: Mapping[str, Role]) -> "Plan":
-        return replace(self, roles=roles, budget=replace(self.budget, in_loop=bool(roles)))
+        return replace(self, roles=roles, budget=replace(self.budget, in_loop=bool(roles) or self.is_loop))
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         numbers = {str(node.target): Role.TIMESTEP for node in placeholders(self.graph) if source(node) == "number"}
-        reuses = self.roles and "reuse" not in self.options.skip
+        reuses = self.roles and "reuse" not in self.options.skip and not self.is_remote
         # Only the torch backend runs a part for many timesteps at once.
         foresees = "schedule" not in self.options.skip and (self.options.starts_on == "torch" or self.budget.frugal)
         return tuple(split(self.graph, {**numbers, **self.roles} if reuses else {}, foresees))
+
+    @cached_property
+    def is_guarded(self) -> bool:
+        """Tell whether a run can raise a GuardError."""
+        return bool(self.guards or self.graph.find_nodes(op="call_function", target=guard))
+
+    @cached_property
+    def bodies(self) -> dict[Body, Part]:
+        return {body: Part("body", body.graph) for body in bodies(self.step.graph)}
+
+    @cached_property
+    def pieces(self) -> tuple[Part, ...]:
+        """All that is loaded, and so shares the budget."""
+        return *self.bodies.values(), *self.parts
 
     @cached_property
     def clocks(self) -> tuple[str, ...]:
@@ -85,7 +126,7 @@ class Plan:
 
     @cached_property
     def keeps_results(self) -> bool:
-        return "reuse" not in self.options.skip and not any(map(is_opaque, self.graph.nodes))
+        return "reuse" not in self.options.skip and not self.is_remote and not any(map(is_opaque, self.graph.nodes))
 
     @cached_property
     def indexes(self) -> bool:

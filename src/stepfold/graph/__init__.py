@@ -25,6 +25,7 @@ from torch.fx.node import map_arg
 
 from stepfold.graph.expr import Expr, evaluate
 from stepfold.graph.function import to_function as to_function
+from stepfold.graph.guards import guard
 
 aten = torch.ops.aten
 
@@ -130,7 +131,7 @@ def is_sealed(node: Node) -> bool:
 def has_effect(node: Node) -> bool:
     """Tell whether a node must run even if nothing reads it: it draws random numbers or asserts something."""
     schema = getattr(node.target, "_schema", None)
-    return is_random(node) or (schema is not None and not schema.returns)
+    return is_random(node) or node.target is guard or (schema is not None and not schema.returns)
 
 
 def arguments(node: Node) -> dict[str, Any]:

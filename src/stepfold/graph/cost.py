@@ -3,6 +3,7 @@
 from torch.fx import Graph, Node
 
 from stepfold.graph import aten, is_tensor, is_view, spec, typical
+from stepfold.graph.bodies import bodies
 from stepfold.graph.loans import borrowed
 
 # A processor does about this many operations in the time it takes to read a byte from memory.
@@ -45,4 +46,4 @@ def node_work(node: Node) -> int:
 
 
 def work(graph: Graph) -> int:
-    return sum(map(node_work, graph.nodes))
+    return sum(map(node_work, graph.nodes)) + sum(work(body.graph) * count for body, count in bodies(graph).items())

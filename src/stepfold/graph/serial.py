@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from stepfold.base.tensors import text_digest
 from stepfold.base.torch_private import Operation
 from stepfold.errors import StageError
 from stepfold.graph import Spec, literal, symbolic
+from stepfold.graph.bodies import Body, bodies, bundle
 from stepfold.graph.expr import OPERATORS
 from stepfold.graph.fp8 import fp8_linear, fp8_scale, to_fp8
+from stepfold.graph.guards import guard
 from stepfold.graph.loans import borrowed
 from stepfold.graph.packed import unpack
 
@@ -29,6 +32,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fp8_linear": fp8_linear,
     "fp8_scale": fp8_scale,
     "unpack": unpack,
+    "guard": guard,
+    "bundle": bundle,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
@@ -36,11 +41,13 @@ _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 def to_json(graph: Graph) -> list[Any]:
     """Describe a graph. Equal graphs give equal data, whatever their nodes are called."""
     index = {node: i for i, node in enumerate(graph.nodes)}
+    names = {body: text_digest(to_json(body.graph)) for body in bodies(graph)}  # They cannot be read back.
     rows = []
     for node in graph.nodes:
         like = node.meta.get("spec")
         fields = (node.args, list(node.kwargs.items()), like and (like.shape, like.dtype, like.device))
-        rows.append([node.op, _target_name(node), *_encode(fields, index)])
+        name = names[node.target] if type(node.target) is Body else _target_name(node)
+        rows.append([node.op, name, *_encode(fields, index)])
     return rows
 
 

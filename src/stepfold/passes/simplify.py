@@ -4,6 +4,7 @@ Graphs are functional and promise no strides, so a copy is its source and a view
 it is exactly the identity: `x * 1` does, `x + 1e-15` does not.
 """
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,7 @@ def remove_identities(graph: Graph) -> int:
         elif is_identity(node):
             substitute(node, node.args[0])
             removed += 1
-        elif source := _before_reshapes(node):
+        elif source := _before_reshapes(node) or _only_piece(node):
             substitute(node, source)
             removed += 1
     return removed
@@ -54,6 +55,15 @@ def _before_reshapes(node: Any) -> Node | None:
         if spec(source) == spec(node) and None not in spec(node).shape:
             return source
     return None
+
+
+def _only_piece(node: Any) -> Node | None:
+    """Return the tensor that is joined only with empty ones, as by a new key-value cache, or is split into one."""
+    pieces = node.args[0] if node.target is aten.cat.default else ()
+    if node.target is operator.getitem and getattr(node.args[0].target, "overloadpacket", None) in _SPLITS:
+        pieces = node.args[0].args[:1]
+    pieces = [item for item in pieces if 0 not in spec(item).shape]
+    return pieces[0] if len(pieces) == 1 and spec(pieces[0]) == spec(node) and None not in spec(node).shape else None
 
 
 def is_identity(node: Node) -> bool:

@@ -4,8 +4,10 @@ One method keeps its loops out of a graph. `prepare_input_embs` lays features ou
 many there are of each. `_lay_out` does that job with running counts and gathers, whose shapes never vary.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from stepfold.base.tensors import address
 from stepfold.errors import StageError
 from stepfold.policies.excerpt import Excerpt
 from stepfold.runtime import readback
+from stepfold.runtime.context import standing_aside
+from stepfold.runtime.stage import Stage
 
 _CLASS, _LAY_OUT = "NitroGen", "prepare_input_embs"
 _LOOPS = ("get_action", "get_action_with_cfg")
@@ -41,7 +45,8 @@ def methods(module: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in _LOOPS if callable(getattr(kind, name, None)))
 
 
-def request(arguments: list[Any]) -> tuple[list[Any], torch.device] | None:
+def request(arguments: list[Any]) -> tuple[list[Any], Tensor] | None:
+    """Return the arguments cut down to what the loop reads, and the images; None if they are odd."""
     cut = [
         Excerpt({key: item[key] for key in _READ if key in item}, _READ)
         if type(item) is dict and "images" in item
@@ -59,20 +64,30 @@ def request(arguments: list[Any]) -> tuple[list[Any], torch.device] | None:
     for other in inputs[1:]:
         same = [key for key in other if key in first and _is_same(first[key], other[key])]
         other.update({key: first[key] for key in same if key == "images" or len(same) == len(other)})
-    return cut, images.device
+    return cut, images
 
 
-def substitutes(module: nn.Module) -> dict[str, Callable[..., Any]]:
-    return {_LAY_OUT: partial(_lay_out, module)}
+@contextlib.contextmanager
+def substituted(module: nn.Module) -> Iterator[CodeType]:
+    """Put the stand-in in place for a block, and yield the code that it replaces."""
+    state = module.__dict__
+    before = {name: state[name] for name in [_LAY_OUT] if name in state}
+    try:
+        state[_LAY_OUT] = partial(_lay_out, module)
+        yield getattr(type(module), _LAY_OUT).__code__
+    finally:
+        state.update(before) if before else state.pop(_LAY_OUT, None)
 
 
 def verify(module: Any) -> None:
     """A whole loop's check allows for rounding, and sees one layout. This one is exact, and sees each kind."""
     theirs = getattr(module, _LAY_OUT)
+    theirs = theirs.original if isinstance(theirs, Stage) else theirs
     if getattr(theirs, "__qualname__", "") != f"{_CLASS}.{_LAY_OUT}" or hasattr(theirs, "__wrapped__"):
         raise StageError(f"its {_LAY_OUT} has been replaced")
     try:
-        agree = all(_agrees(module, *probe, games) for probe in _PROBES for games in (True, False))
+        with torch.inference_mode(), standing_aside():
+            agree = all(_agrees(module, *probe, games) for probe in _PROBES for games in (True, False))
     except Exception as error:  # A changed model may lack anything.
         raise StageError(f"its {_LAY_OUT} or its attributes have changed ({error})") from error
     if not agree:

@@ -1,7 +1,8 @@
 """What a stage's Python did on calls that changed nothing, so that it need not run on the next such call."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -9,44 +10,72 @@ from torch import Tensor
 
 from stepfold.base.calls import Call, Result, Skeleton, rebuild_result
 from stepfold.base.lru import LRU
+from stepfold.capture.draws import Draw
 from stepfold.capture.guards import Guards
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.recording import Recording, Values
+from stepfold.capture.rewrites import Before
+from stepfold.capture.state import Snapshot, State
 from stepfold.runtime.run import RouteKey, route_key
 
 # A walk takes longer than a dry run. After this many guards that never held, new ones are taken only now and then.
 _MAX_FUTILE, _RETAKE_EVERY = 3, 8
+_MAX_BRANCHES = 16
 
 
 class _Recipe(NamedTuple):
     """How to make one of a result's tensors."""
 
-    base: tuple[str, int] | None  # the input, held tensor or other result whose memory it uses
+    base: tuple[str, int] | None  # the input, held tensor, earlier state or other result whose memory it uses
     layout: tuple[Any, ...]  # its shape and strides; none if it is the base itself
     offset: int = 0
+
+
+class _Writes(NamedTuple):
+    """What a call does with the attributes that it writes anew each time. See `capture.state`."""
+
+    state: State
+    reads: Sequence[tuple[int, int]]  # each held tensor that is one of the state's, and which
+    places: Sequence[int]  # those that it writes
+    count: int  # of the state's tensors, whose recipes come last
 
 
 @dataclass(frozen=True)
 class Answer:
     route: RouteKey
     values: Values  # with no inputs, and no noise
-    draws: Sequence[Callable[[], Tensor]]
+    draws: Sequence[Draw]
     learnt: Sequence[str]  # the values that the code looked at
     skeleton: Skeleton
     edits: Skeleton
     tensors: Sequence[_Recipe]
+    literals: Sequence[Tensor] = ()
+    writes: _Writes | None = None
+
+    def values_for(self, call: Call) -> Values:
+        held = self.values.held
+        if self.writes and self.writes.reads:
+            held, state = list(held), self.writes.state.read().tensors
+            for i, place in self.writes.reads:
+                held[i] = state[place]
+        return Values(call.tensors, held, [], self.values.scalars)
 
     def result(self, outputs: Sequence[Tensor], call: Call) -> Any:
         """Copy an engine's tensors into ones that are laid out, share memory and are wrapped as the original's are."""
-        if self.skeleton == ("tensor", 0) and not (self.edits or self.tensors[0].base):  # the usual result
+        if self.skeleton == ("tensor", 0) and not (self.edits or self.writes or self.tensors[0].base):  # as usual
             return outputs[0].new_empty_strided(*self.tensors[0].layout).copy_(outputs[0])
         pairs = zip(outputs, self.tensors, strict=False)
         own = [None if item.base else output.new_empty_strided(*item.layout).copy_(output) for output, item in pairs]
-        pools: dict[str, Any] = {"input": call.tensors, "held": self.values.held, "own": own}
+        own += [None] * (len(self.tensors) - len(own))
+        pools: dict[str, Any] = {"input": call.tensors, "held": self.values_for(call).held, "own": own}
+        if writes := self.writes:
+            pools |= {"state": writes.state.read().tensors, "literal": list(map(Tensor.clone, self.literals))}
         for i, (base, layout, offset) in enumerate(self.tensors):
             if base:
                 found = pools[base[0]][base[1]]
                 own[i] = found.as_strided(*layout, found.storage_offset() + offset) if layout else found
+        if writes:
+            writes.state.write(writes.places, pools["own"][len(own) - writes.count :])
         return rebuild_result(self.skeleton, self.edits, pools["own"], call)
 
 
@@ -72,50 +101,116 @@ class Answers:
             related.remove(guards)
         return related
 
-    def guard(self, recorder: Recorder, roots: list[Any], before: Sequence[Guards]) -> tuple[Guards | None, str | None]:
-        """Return guards on all that a call could read, and why its Python will have to run at every call, if so."""
+    def guard(
+        self, recorder: Recorder, roots: list[Any], before: Sequence[Before]
+    ) -> tuple[Guards | None, Snapshot | None, str | None]:
+        """Return guards on all that a call could read; the state that it found, if they held before it too; and why
+        its Python will have to run at every call, if so."""
         if recorder.profile.opaque:
-            return None, recorder.profile.opaque
-        if guards := next((item for item in before if item.cover(recorder.profile) and item.hold()), None):
-            self.futile, found = 0, guards.reach_all(recorder.values.held) and all(guards.reach(recorder.generators))
-            return guards, guards.opaque or (None if found else "it reaches a tensor or a generator by a hidden way")
+            return None, None, recorder.profile.opaque
+        for item in before:
+            if found := item.guards.cover(recorder.profile) and item.kept(roots, recorder.profile):
+                (guards, state), self.futile = found, 0
+                if guards is not item.guards:
+                    self._filed.discard(item.guards)
+                    self._filed.put(guards, LRU(1024))
+                held = [tensor for tensor in recorder.values.held if state.number(tensor) is None]
+                seen = guards.reach_all(held) and all(guards.reach(recorder.generators))
+                hidden = None if seen else "it reaches a tensor or a generator by a hidden way"
+                return guards, state, guards.opaque or hidden
         self.futile += 1
         reason = "its state or its settings change at every call" if self.futile > _MAX_FUTILE else None
         if reason and self.futile % _RETAKE_EVERY:
-            return None, reason
+            return None, None, reason
         self._filed.put(guards := Guards(roots, recorder.profile), LRU(1024))
-        return guards, reason
+        return guards, None, reason
 
-    def add(self, guards: Guards, key: Hashable, recording: Recording, recorder: Recorder, result: Result) -> None:
+    def add(
+        self, guards: Guards, key: Hashable, recording: Recording, recorder: Recorder, result: Result, found: Snapshot
+    ) -> None:
+        """File a call's answer. It `found` this at the guards' places."""
         call, answers = recorder.call, self._filed.get(guards)
         labelled = any(map(vars, (*call.tensors, *result.tensors))) or any(t.requires_grad for t in result.tensors)
         # Whether the answer fits would be known only after its noise had been drawn, or some of its layers had run.
-        unsure = (recorder.draws and (recorder.learnt or call.generators)) or recording.deciding_bytes is not None
-        if (
-            answers is None
-            or labelled
-            or unsure
-            or any(guards.reach((*call.tensors, *call.containers, *result.containers)))
-        ):
+        unsure = (recorder.draws and recorder.learnt) or recording.deciding_bytes is not None
+        left, given = guards.state.read(), (*call.tensors, *call.containers, *call.generators, *result.containers)
+        shared = any(guards.reach((*given, *left.objects))) or not set(map(id, given)).isdisjoint(
+            map(id, found.objects)
+        )
+        shared |= not set(map(id, (*call.containers, *result.containers))).isdisjoint(map(id, left.objects))
+        if answers is None or labelled or shared or (unsure and not recorder.speculates):
             return
-        tensors = list(_recipes(recording, recorder, result.tensors))
+        literals: list[Tensor] = []
+        tensors = list(_recipes(recording, recorder, recorder.outputs if left.tensors else result.tensors))
+        if (places := _written(found, left)) is None:
+            return
+        for tensor in left.tensors:
+            if (recipe := _state_recipe(recording, recorder, found, tensor, literals)) is None:
+                return
+            tensors.append(recipe)
+        reads = [(i, n) for i, n in enumerate(map(found.number, recorder.values.held)) if n is not None]
+        writes = _Writes(guards.state, reads, places, len(left.tensors)) if guards.state.places else None
         values = recorder.values._replace(input=(), noise=())
         route = route_key(recording, values.held)
-        answer = Answer(route, values, recorder.draws, recorder.learnt, result.skeleton, result.edits, tensors)
-        answers.put(key, [answer, *[item for item in answers.get(key) or () if item.learnt != answer.learnt][:3]])
+        shape = result.skeleton, result.edits, tensors, literals, writes
+        answer = Answer(route, values, recorder.draws, recorder.learnt, *shape)
+        others = [item for item in answers.get(key) or () if item.learnt != answer.learnt]
+        answers.put(key, [answer, *others[: _MAX_BRANCHES if recorder.speculates else 3]])
+
+    def prefer(self, guards: Guards, key: Hashable, answer: Answer) -> None:
+        """Have an answer tried first."""
+        if (answers := self._filed.get(guards)) and (found := answers.get(key)) and found[0] is not answer:
+            answers.put(key, [answer, *(item for item in found if item is not answer)])
+
+
+def _written(found: Snapshot, left: Snapshot) -> list[int] | None:
+    """Return the places that a call has given new values, or None if it has edited a value where it lies."""
+    places = []
+    for i, (old, new) in enumerate(zip(found.values, left.values, strict=True)):
+        if old is not new:
+            places.append(i)
+        elif not all(map(is_, found.contents[i], left.contents[i])):
+            return None
+    return places
+
+
+def _state_recipe(
+    recording: Recording, recorder: Recorder, found: Snapshot, tensor: Tensor, literals: list[Tensor]
+) -> _Recipe | None:
+    """Say how to make a tensor that a call has left in its state."""
+    if (number := found.number(tensor)) is not None:
+        return _Recipe(("state", number), ())
+    if (root := recorder.root_of(tensor)) is None:
+        return None
+    if known := _bases(recording, recorder).get(root):
+        pools = {"input": recorder.values.input, "held": recorder.values.held, "own": recorder.outputs}
+        return _view_recipe(known, pools[known[0]][known[1]], tensor)
+    if not any(step.first == root and step.op in ("literal", "number") for step in recording.steps):
+        return None
+    literals.append(tensor.clone())  # Its memory is an array's.
+    return _Recipe(("literal", len(literals) - 1), ())
+
+
+def _bases(recording: Recording, recorder: Recorder) -> dict[int, tuple[str, int]]:
+    bases = {step.first: (step.op, step.args[0]) for step in recording.steps if step.op in ("input", "held")}
+    return bases | {recording.roots[recording.outputs[i]]: ("own", i) for i in recorder.fills}
+
+
+def _view_recipe(base: tuple[str, int], found: Tensor, tensor: Tensor) -> _Recipe | None:
+    if found is tensor:
+        return _Recipe(base, ())
+    if found.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
+        return None
+    return _Recipe(base, (tensor.shape, tensor.stride()), int(tensor.storage_offset() - found.storage_offset()))
 
 
 def _recipes(recording: Recording, recorder: Recorder, tensors: Sequence[Tensor]) -> Iterator[_Recipe]:
     roots = [recording.roots[slot] for slot in recording.outputs]
-    bases = {step.first: (step.op, step.args[0]) for step in recording.steps if step.op in ("input", "held")}
-    bases |= {roots[i]: ("own", i) for i in recorder.fills if i < len(tensors)}
+    bases = {
+        root: base for root, base in _bases(recording, recorder).items() if base[0] != "own" or base[1] < len(tensors)
+    }
     pools, first = {"input": recorder.values.input, "held": recorder.values.held, "own": tensors}, dict[int, int]()
     for i, tensor in enumerate(tensors):
         base = ("own", first[id(tensor)]) if first.setdefault(id(tensor), i) < i else bases.get(roots[i])
-        found = pools[base[0]][base[1]] if base and base != ("own", i) else None
-        if found is tensor:
-            yield _Recipe(base, ())
-        elif found is not None and found.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
-            yield _Recipe(base, (tensor.shape, tensor.stride()), tensor.storage_offset() - found.storage_offset())
-        else:
-            yield _Recipe(None, (tensor.shape, torch.empty_like(tensor, device="meta").stride()))
+        recipe = _view_recipe(base, pools[base[0]][base[1]], tensor) if base and base != ("own", i) else None
+        yield recipe or _Recipe(None, (tensor.shape, torch.empty_like(tensor, device="meta").stride()))

@@ -64,6 +64,7 @@ class Checker:
         # One graph serves all sizes if a backend takes seconds to build, or if planning costs as much as many calls.
         hasty = any(route.outline == recording.outline and suits_one_engine(route) for route in self.routes.values())
         ranged = (backends.get(first).SIZES != "exact" or hasty) and "ranges" not in options.skip
+        ranged = ranged and not recorder.speculates
         weights = self.routes.watch(values.held)
         pattern = self._patterns.fit(
             recording, values, weights.digests, recorder.from_arguments, ranged, misses >= _RESTLESS, recorder.inventory
@@ -77,7 +78,7 @@ class Checker:
             return Refusal("its weights or its operations change at every call" if misses % 2 == 0 else None)
         # A call that fills a cache is not like the next one, and to plan a long one takes time.
         fills_cache = recorder.keeps_tensors and not misses and roles.suggest_loop and len(recording.steps) >= LONG
-        if fills_cache or not roles.decide(recording, waits=first != "torch"):
+        if (fills_cache and not recorder.speculates) or not roles.decide(recording, waits=first != "torch"):
             return Refusal()
         if recorder.following and (run := self._try_cheaply(recorder, recording, roles, pattern, weights)):
             return run
@@ -113,7 +114,8 @@ class Checker:
 
     def vouches(self, route: Route) -> bool:
         """Tell whether a route lets its operations do with spot checks at other sizes."""
-        return route.plan.options is self.options and route not in self.doubted and suits_spot_checks(route)
+        is_sound = route.plan.options is self.options and route not in self.doubted
+        return is_sound and not route.plan.is_loop and suits_spot_checks(route)
 
     def _try_cheaply(
         self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern, weights: Weights
@@ -152,7 +154,7 @@ class Checker:
         title = f"{self._tally.name}: preparing its engines"
         with announce(title, self.options.progress, _QUIET_SECONDS), contextlib.ExitStack() as pause:
             pause.enter_context(machine.collector_paused())
-            plan, numbers = self._plan(recording, scalars, roles, pattern), pattern.numbers(scalars) or {}
+            plan, numbers = self._plan(recorder, recording, roles, pattern), pattern.numbers(scalars) or {}
             sizes = (pattern.sizes and bind(pattern.sizes, recording.sizes)) or {}
             merged = {name: numbers[name] for name in plan.merged}
             twin = next((route for route in self.routes.values() if route.plan is plan), None)
@@ -185,7 +187,7 @@ class Checker:
             run = route.start(call, values)
             assert run
             with Stopwatch(call.tensors) as watch:
-                actual, run.checked = run.outputs(recall=False), True
+                actual, run.checked = run.confirmed(recall=False), True
             if (trial := next(trials.worthwhile(route, self.horizon), None)) is None:
                 break
             trials.hold(run, *trial, partial(self.routes.loader.load, order, plan.parts[trial[0]], trial[1]))
@@ -209,13 +211,16 @@ class Checker:
         self.routes.add(route)
         return run
 
-    def _plan(self, recording: Recording, scalars: Sequence[float], roles: Roles, pattern: Pattern) -> Plan:
+    def _plan(self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern) -> Plan:
         current = roles.current or {}
         for known, its_pattern, plan in self.routes.plans():
             fits = known.outline == recording.outline if pattern.sizes else known.key == recording.key
             if fits and its_pattern == pattern and plan.options is self.options:
                 return plan if plan.roles == current else plan.with_roles(current)
-        graph = to_graph(recording, pattern, scalars)
+        graph = to_graph(recording, pattern, recorder.values.scalars)
+        if recorder.speculates:
+            remote = any(map(readback.is_remote, (*recorder.values.input, *recorder.values.held)))
+            return Plan.of_loop(graph, current, remote, self.options, self.routes.nbytes)
         return Plan.of(graph, current, not pattern.restless, self.options, self.routes.nbytes)
 
     def _retreat(self, reason: str, exhausted: bool, ranged: bool) -> str:

@@ -17,6 +17,8 @@ class _Context(threading.local):
     after_fault = False
     # The stage that is answering from outside its module's hooks. When they call it, it passes the call on.
     entered: object = None
+    # Set inside a method that may turn out to run a sampling loop. It counts the calls of the stages inside.
+    survey: Any = None
 
 
 context = _Context()

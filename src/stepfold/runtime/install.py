@@ -150,7 +150,7 @@ def stages(target: Any, permanent: bool = False) -> Iterator[tuple[str, Stage]]:
 def install(target: Any, options: Options, loops: Loops) -> None:
     """Put a stage on whatever has none yet."""
     wanted = [(name, module, method, Stage) for name, (module, method) in sites(target)]
-    for name, module in modules(target):
+    for name, module in modules(target) if isinstance(target, nn.Module) else ():  # A pipeline runs its own loop.
         wanted += [(title(name, module, key), module, key, kind) for key, kind in loops(name, module, options).items()]
     follower = _Follower(target, options, loops)
     for name, module, method, kind in wanted:

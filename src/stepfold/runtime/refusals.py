@@ -38,6 +38,14 @@ class Refusals:
         self._entries.put(key, _Entry(refusal, lasts, pause, pause))
         return refusal
 
+    def extend(self, key: Hashable, refusal: Refusal, pause: float) -> None:
+        """Make sure of a refusal, and of a long pause unless its cause is being watched."""
+        entry = self._entries.get(key)
+        if entry and entry.lasts:
+            entry.refusal = refusal
+        else:
+            self._entries.put(key, _Entry(refusal, None, pause, pause))
+
     def find(self, key: Hashable, call: Hashable = None) -> Refusal | None:
         if (entry := self._entries.get(key)) is None:
             return None

@@ -23,7 +23,8 @@ from stepfold.capture.guards import Guards
 from stepfold.capture.offloading import Tickets
 from stepfold.capture.operations import switches
 from stepfold.capture.recorder import Recorder
-from stepfold.capture.recording import Recording, Values
+from stepfold.capture.recording import Recording
+from stepfold.capture.rewrites import Before
 from stepfold.capture.selftest import recorder_fault
 from stepfold.capture.tape import GRADIENTS, UNSETTLED
 from stepfold.errors import StageError
@@ -52,7 +53,7 @@ class Attempt:
     kind: Hashable  # its arguments' structure and tensors' layouts, and torch's switches
     key: Hashable  # with its numbers and objects too
     roles: Roles
-    holding: Sequence[Guards]  # before it runs
+    before: Sequence[Before]  # the guards that hold as it starts
     known: Sequence[Recording] = ()  # the routes' that it may turn out to follow
     resizable: Collection[Recording] = ()  # those that it may follow at other sizes
     seal: tuple[Guards | None, Collection[type]] = (None, ())  # the classes of the layers to seal, under these guards
@@ -61,6 +62,7 @@ class Attempt:
 class Router:
     # A stage that repeats a submodule and has more operations than this is a loop, and its submodules are the stages.
     max_unrolled: float = 4000
+    speculates = False  # See `Tape`.
 
     def __init__(self, module: nn.Module, options: Options, tally: StageReport) -> None:
         self._module, self._tally, self._refusals, self._answers = module, tally, Refusals(), Answers()
@@ -87,23 +89,15 @@ class Router:
         if fault := recorder_fault():
             return Refusal(fault, fault=True)
         layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, *t.__dict__) for t in call.tensors]
-        kind = call.skeleton, *layouts, switches(), *devices
+        kind = call.skeleton, *layouts, switches(), *devices, *[item.device for item in call.generators]
         key = kind, repr(call.numbers), *map(id, call.objects)
         (roles := self._roles_for(call)).add(call)
-        for guards, answer in self._answers.find(call, key):
-            if (route := self.routes.get(answer.route)) is None:
-                continue
-            values = Values(call.tensors, answer.values.held, [], answer.values.scalars)
-            early = overlap and len(values.held) >= MIN_WEIGHTS_TO_OVERLAP and not (answer.draws or answer.learnt)
-            if run := route.start(call, values) if early else None:
-                run.start_early()
-            if guards.hold() and (not answer.learnt or route.recording.tells(values, answer.learnt)):
-                if not self._is_current(route, roles):
-                    return Attempt(call, kind, key, roles, [guards], seal=self._seal([guards]))
-                if run := run or route.start(call, values, answer.draws):
-                    self._misses.discard(kind)
-                    self._slow = 0
-                    return run, answer
+        if isinstance(found := self._recall(call, key, roles, overlap), Guards):
+            return Attempt(call, kind, key, roles, [Before(found, self.speculates)], seal=self._seal([found]))
+        if found:
+            self._misses.discard(kind)
+            self._slow = 0
+            return found
         if refusal := self._refusals.find(kind, key) or self._obstacle(call):
             return refusal
         inputs, routes = [layout[:2] for layout in layouts], [] if self.audit else self.routes.values()
@@ -114,7 +108,24 @@ class Router:
             return refusal
         known = known or list({recording.outline: recording for recording in resizable}.values())
         holding = self._answers.holding(call)
-        return Attempt(call, kind, key, roles, holding, known, set(resizable), self._seal(holding))
+        before = [Before(guards, self.speculates) for guards in holding]
+        return Attempt(call, kind, key, roles, before, known, set(resizable), self._seal(holding))
+
+    def _recall(self, call: Call, key: Hashable, roles: Roles, overlap: bool) -> tuple[Run, Answer] | Guards | None:
+        """Find a run that needs no Python; or the guards of an answer whose route has to be checked again."""
+        for guards, answer in self._answers.find(call, key):
+            if (route := self.routes.get(answer.route)) is None:
+                continue
+            values = answer.values_for(call)
+            early = overlap and len(values.held) >= MIN_WEIGHTS_TO_OVERLAP and not (answer.draws or answer.learnt)
+            if run := route.start(call, values) if early else None:
+                run.start_early()
+            if guards.hold() and (not answer.learnt or route.recording.tells(values, answer.learnt)):
+                if not self._is_current(route, roles):
+                    return guards
+                if run := run or route.start(call, values, answer.draws):
+                    return run, answer
+        return None
 
     def conclude(
         self, attempt: Attempt, recorder: Recorder, value: Any, roots: list[Any], repeats: bool, sealer: Sealer
@@ -127,8 +138,8 @@ class Router:
         recording = recorder.finish(result.tensors if result else ())
         with self.lock, contextlib.ExitStack() as ending:
             ending.callback(self.routes.retired.clear)
-            guards, dry_reason = self._answers.guard(recorder, [*roots, *attempt.call.objects], attempt.holding)
-            self._tally.dry_reason, new = dry_reason, guards is not None and guards not in attempt.holding
+            guards, state, dry_reason = self._answers.guard(recorder, [*roots, *attempt.call.objects], attempt.before)
+            self._tally.dry_reason, new = dry_reason, guards is not None and state is None
             self.preparations += new and self._answers.futile == 1
             if guards and new and guards.reach_all(recorder.values.held):  # Let replaced layers go.
                 self.routes.retire(item for item in self.routes.values() if not guards.reach_all(item.parameters))
@@ -156,8 +167,8 @@ class Router:
             if isinstance(verdict, Run):
                 self._refusals.discard(attempt.kind)
                 self._faulted = False
-                if guards and result and not (new or dry_reason):
-                    self._answers.add(guards, attempt.key, recording, recorder, result)
+                if guards and result and state and not dry_reason:
+                    self._answers.add(guards, attempt.key, recording, recorder, result, state)
             elif verdict.reason:
                 cause = self._cause(attempt, recorder, guards) if verdict.fault else None
                 self._refusals.add(attempt.kind, verdict, 8 if verdict.fault else 16, cause)

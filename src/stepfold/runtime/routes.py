@@ -106,4 +106,4 @@ class Routes(LRU[RouteKey, Route]):
 
 def _allowance(route: Route) -> int:
     copies = any(backends.get(item.backend).COPIES_WEIGHTS for item in route.engines)
-    return route.plan.budget.for_stage(route.plan.parts, copies)
+    return route.plan.budget.for_stage(route.plan.pieces, copies)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import is_
@@ -18,12 +18,14 @@ from stepfold.base.lru import LRU
 from stepfold.base.tensors import aliases, digest, storage_bytes
 from stepfold.base.timing import now
 from stepfold.base.torch_private import without_autocast
+from stepfold.capture.draws import Draw
 from stepfold.capture.pattern import Pattern
 from stepfold.capture.recording import Recording, Values
 from stepfold.engines.fold import Weight
 from stepfold.engines.load import Loaded
 from stepfold.engines.plan import Plan
 from stepfold.graph import results, spec
+from stepfold.graph.guards import GuardError
 from stepfold.graph.lockstep import Each, one_of
 from stepfold.runtime import readback
 from stepfold.runtime.schedule import Schedule
@@ -106,14 +108,14 @@ class Route:
     def parameters(self) -> list[Tensor]:
         return [tensor for tensor in self.weights.tensors if isinstance(tensor, torch.nn.Parameter)]
 
-    def start(self, call: Call, values: Values, draws: Sequence[Callable[[], Tensor]] = ()) -> "Run | None":
+    def start(self, call: Call, values: Values, draws: Sequence[Draw] = ()) -> "Run | None":
         """Draw the noise and return a run, unless the call has other numbers or holds other tensors."""
         numbers, (weights, state) = self.pattern.numbers(values.scalars), self.pattern.divide(values.held)
         if numbers is None or not all(map(is_, weights, self.weights.tensors)):
             return None
         if any(numbers[name] != value for name, value in self.merged.items()):
             return None
-        values = values._replace(noise=[draw() for draw in draws]) if draws else values
+        values = values._replace(noise=[draw(call.generators) for draw in draws]) if draws else values
         engines = [item.engine for item in self.engines]
         return Run(self, engines, self.kept.parts, call, values, [*state, *values.noise], numbers)
 
@@ -138,6 +140,7 @@ class Run:
         self._keys: dict[str, Hashable] = {}
         self._remote: list[str] = []  # inputs whose values the host does not know yet
         self._outputs: Sequence[Tensor] | None = None
+        self._confirmed = False
         self._tensors = [*self.call.tensors, *self.extras]
         for name in self.route.plan.reads:
             kind, _, index = name.partition("_")
@@ -158,6 +161,15 @@ class Run:
             with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS, without_autocast():
                 self._outputs = self._compute(recall)
         return self._outputs
+
+    def confirmed(self, *, recall: bool = True) -> Sequence[Tensor]:
+        """Return the outputs, or raise a GuardError. On a GPU this is where the host waits for the guards."""
+        outputs, numbers = self.outputs(recall=recall), self.route.plan.guards
+        if numbers and not self._confirmed:
+            if not all(flags := outputs[-1].tolist()):
+                raise GuardError(numbers[flags.index(False)])
+            self._confirmed = True
+        return outputs[:-1] if numbers else outputs
 
     def start_early(self) -> None:
         """Queue the step on a GPU, if no other part has to run, so that the host's work on guards costs no time.

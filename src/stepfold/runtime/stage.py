@@ -35,7 +35,7 @@ logger = logging.getLogger("stepfold")
 
 # Inside a stage that fell back, a submodule smaller than this is not worth an engine of its own.
 _MIN_DELEGATE_PARAMETERS = 250_000
-_LOOP_CALLS, _LOOP_SHARE = 3, 0.05
+LOOP_CALLS, _LOOP_SHARE = 3, 0.05
 ENTRANCE = "_call_impl"
 
 
@@ -115,6 +115,8 @@ class Stage(Wrapper):
             if context.sealer and self.method == "forward":
                 return context.sealer.call(self.module, self.original, args, kwargs)
             return self.original(*args, **kwargs)
+        if context.survey and context.survey.stands_aside(self):
+            return context.survey.watch(self, args, kwargs)
         if context.entered is self or self._is_too_small():
             return self.original(*args, **kwargs)
         if self.method == "forward" and self.module.__dict__.get("forward") is not self and self.step_outside():
@@ -170,12 +172,16 @@ class Stage(Wrapper):
             trials={f"{part.name}: {name}": text for part, _, choice in parts for name, text in choice.trials.items()},
         )
 
+    def routing(self) -> Router:
+        self.router = self.router or Router(self.module, self.options, self.tally)
+        return self.router
+
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._hidden is not None:
             self._unhide()
         if self.on_call:
             self.on_call()
-        router = self.router = self.router or Router(self.module, self.options, self.tally)
+        router = self.routing()
         router.routes.kept.schedule.hint = self.schedule
         try:
             call = Call(args, kwargs)
@@ -203,7 +209,7 @@ class Stage(Wrapper):
 
     def _record(self, router: Router, attempt: Attempt) -> Any:
         """Run the Python. Its value is the call's, with an engine's numbers in it if there is one."""
-        recorder = Recorder(attempt.call, attempt.known, attempt.resizable, Inventory(self.module))
+        recorder = Recorder(attempt.call, attempt.known, attempt.resizable, Inventory(self.module), router.speculates)
         sealer, inner = Sealer(recorder, router.tickets, *attempt.seal), dict[Stage, int]()
         try:
             try:
@@ -242,7 +248,7 @@ class Stage(Wrapper):
         """Return None if the original's arithmetic has to answer after all."""
         start, route, tally = now(), run.route, self.tally
         try:
-            outputs = shortcut.outputs(run) if (shortcut := self.shortcut) and not run.extras else run.outputs()
+            outputs = shortcut.outputs(run) if (shortcut := self.shortcut) and not run.extras else run.confirmed()
             if route.finite and not all_finite(outputs):
                 raise StageError("the engine gave infinities or NaNs")
         except Exception as error:  # Runtimes raise what they like. The next call gets a new check.
@@ -298,7 +304,7 @@ class Stage(Wrapper):
 
     def _repeats(self, inner: "dict[Stage, int]") -> bool:
         least = _LOOP_SHARE * self._parameter_count()
-        return any(count >= _LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
+        return any(count >= LOOP_CALLS and stage._parameter_count() >= least for stage, count in inner.items())
 
 
 class Entrance(Wrapper):

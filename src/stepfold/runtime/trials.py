@@ -36,7 +36,7 @@ _WORTH_A_RIVAL = 2e-3
 def worthwhile(route: Route, horizon: float) -> Iterator[tuple[int, str]]:
     """Yield each part's place and backend for trials that would pay if it ran `horizon` times as long again."""
     plan = route.plan
-    if plan.options.backend != "auto":
+    if plan.options.backend != "auto" or plan.is_remote:  # Only as torch's kernels is a loop one CUDA graph.
         return
     rival = plan.options.rival
     for place, (part, choice) in enumerate(zip(plan.parts, route.choices, strict=True)):

@@ -1,0 +1,83 @@
+"""Route the calls of a whole sampling loop. What its code reads from tensors is assumed, and confirmed by the graph."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from stepfold.base import libraries
+from stepfold.base.calls import Call
+from stepfold.capture import draws
+from stepfold.capture.guards import Guards
+from stepfold.graph.guards import GuardError
+from stepfold.passes.dependence import Role
+from stepfold.runtime.answers import Answer
+from stepfold.runtime.refusals import Refusal
+from stepfold.runtime.roles import Roles
+from stepfold.runtime.router import Attempt, Router
+from stepfold.runtime.run import Run
+
+# Programs that one call may run. Each that fails shows which way the code goes at one more branch.
+_MAX_TRIES = 3
+# A loop that cannot be one program is tried again after this many calls.
+_PAUSE = 128
+
+
+class LoopRouter(Router):
+    """To plan so long a program again, or to try another backend on it, would stall a control loop."""
+
+    max_unrolled, speculates = math.inf, True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.checker.horizon = 0.0  # `warmup` raises it for a while.
+        self._seals = None
+
+    def conclude(self, attempt: Attempt, *arguments: Any) -> Run | Refusal:
+        verdict = super().conclude(attempt, *arguments)
+        if isinstance(verdict, Refusal) and verdict.reason:  # The submodules take over.
+            verdict = replace(verdict, delegate=True)
+            self._refusals.extend(attempt.kind, verdict, _PAUSE)
+        return verdict
+
+    def _recall(self, call: Call, key: Hashable, roles: Roles, overlap: bool) -> tuple[Run, Answer] | Guards | None:
+        holds: dict[Guards, bool] = {}
+        failed: list[tuple[Answer, int]] = []
+        for guards, answer in self._answers.find(call, key):
+            route = self.routes.get(answer.route)
+            if not (route and all(_parts_at(answer, *failure) for failure in failed)):
+                continue
+            if not holds.setdefault(guards, holds[guards] if guards in holds else guards.hold()):
+                continue
+            if not self._is_current(route, roles):
+                return guards
+            rewind = draws.before(answer.draws, call.generators) if route.plan.is_guarded else None
+            if (run := route.start(call, answer.values_for(call), answer.draws)) is None:
+                continue
+            try:
+                run.confirmed() if rewind else None
+            except Exception as error:  # On the CPU, an operation may meet the wrong values before their guard does.
+                assert rewind
+                rewind()
+                failed.append((answer, error.number if isinstance(error, GuardError) else -1))
+                if failed[-1][1] < 0 or len(failed) == _MAX_TRIES:
+                    return None
+            else:
+                self._answers.prefer(guards, key, answer)
+                return run, answer
+        return None
+
+    def _new_roles(self, call: Call) -> Roles:
+        """Ids and masks are the conditioning, whatever later calls show."""
+        ids = [i for i, tensor in enumerate(call.tensors) if not tensor.is_floating_point()]
+        return Roles(call, self.checker.options, {f"input_{i}": Role.CONDITIONING for i in ids})
+
+    def _obstacle(self, call: Call) -> Refusal | None:
+        """Gradients are none, since such a method often turns them off for itself."""
+        reason = libraries.hook_obstacle(self._module)
+        return Refusal(reason, delegate=True) if reason else None
+
+
+def _parts_at(answer: Answer, other: Answer, number: int) -> bool:
+    """Tell whether two calls' code saw the same values up to this read, and there saw different ones."""
+    return answer.learnt[:number] == other.learnt[:number] and answer.learnt[number:][:1] != other.learnt[number:][:1]
