@@ -64,6 +64,8 @@ def graphs(monkeypatch):
     made, load = [], aten.load
 
     def graphed(job, artifact):
+        if not job.runtime.cuda_graphs:
+            return load(job, artifact)
         made.append(_Graphed(load(job, artifact), job))
         return made[-1]
 

@@ -241,13 +241,16 @@ def test_the_python_of_a_loop_runs_for_two_frames_only(model):
     assert (only(fast).checks, only(fast).dry_calls, only(fast).dry_reason) == (1, 1, None)
 
 
-def test_an_override_that_leaves_gradients_on_runs_by_submodule():
+def test_an_override_that_turns_gradients_off_only_inside_is_one_program():
     class Plain(NitroGen):
         def get_action(self, data, old_layout=False):
             return super().get_action(data)
 
+    fast, reference = pair(Plain(), backend="torch")
     with torch.enable_grad():
-        falls_back(*pair(Plain(), backend="torch"), "gradients are on")
+        for seed in range(3):
+            agree(fast, reference, lambda m: frame(m, seed), 1e-5)
+    assert only(fast).name == "Plain.get_action"
 
 
 def test_on_a_stand_in_gpu_a_frame_is_one_replay_and_no_value_is_read(model, graphs, monkeypatch):

@@ -86,10 +86,10 @@ def test_kept_values_are_bounded_in_bytes(monkeypatch):
     assert only(fast).extra_bytes < 1000
 
 
-@pytest.mark.parametrize("backend", ["auto", "onnxruntime"])
-def test_a_policy_that_runs_its_own_loop(backend):
+@pytest.mark.parametrize("options", [{"skip": "whole_loop"}, {"backend": "onnxruntime"}])
+def test_a_policy_whose_loop_stays_in_python(options):
     sizes = {"width": 32, "heads": 2, "image_size": 32, "vision_layers": 1, "context_layers": 1, "dit_layers": 2}
-    fast, reference = pair(Policy(**sizes), backend=backend)
+    fast, reference = pair(Policy(**sizes), **options)
 
     def frame(model, seed):
         generator = torch.Generator().manual_seed(seed)

@@ -68,6 +68,7 @@ class Recorder(Tape, TorchFunctionMode):
         profiler, hook, self._caching = sys.getprofile(), self.profile.hook, torch.is_autocast_cache_enabled()
         self._depths = depths = torch_private.function_modes(), torch_private.dispatch_modes()
         before, on_collection = switches(), self.profile.on_collection
+        self._inference = torch.is_inference_mode_enabled()
         with self.watch, torch_private.below_autograd():
             try:
                 torch.set_autocast_cache_enabled(False)  # A cached cast would hide its weight.
@@ -93,7 +94,9 @@ class Recorder(Tape, TorchFunctionMode):
     def leave(self, reason: str) -> None:
         """Give up, and get out of the way of code that cannot run under a mode."""
         self.give_up(reason)
-        if (torch_private.function_modes() - 1, torch_private.dispatch_modes() - 1) == self._depths:
+        # The end of an `inference_mode` block would put the dispatcher back as it was, with no mode to go to.
+        in_block = torch.is_inference_mode_enabled() != self._inference
+        if (torch_private.function_modes() - 1, torch_private.dispatch_modes() - 1) == self._depths and not in_block:
             torch_private.pop_function_mode()
             torch_private.pop_dispatch_mode(None)
             torch_private.resume_autograd()

@@ -1,4 +1,4 @@
-"""Tell whether guards held both before and after a call, perhaps but for attributes that it writes anew. See `state`."""
+"""Tell whether guards held both before and after a call, but for attributes that it writes anew. See `state`."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,7 @@
 """Attributes that a call writes anew each time, as a scheduler's `set_timesteps` does.
 
 Guards compare objects by identity, so they would never hold. If the new value differs from the old only in its tensors'
-values, the guards can compare its *form* instead. The old tensors are then inputs of the call, and the new ones results.
+values, the guards can compare its *form* instead. The old tensors are then the call's inputs, and the new its results.
 """
 
 from collections.abc import Hashable, Sequence

@@ -50,8 +50,7 @@ def _whole(node: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
     elif node.target is aten._softmax.default and not node.args[2]:
         return aten.softmax.int, node.args[:2], {}
     elif node.target is aten.convolution.default and not arguments(node)["transposed"]:
-        if len(node.args[3]) == len(spec(node).shape) - 2:
-            return _CONVOLUTIONS[len(node.args[3]) - 1], (*node.args[:6], node.args[8]), {}
+        return _CONVOLUTIONS[len(spec(node).shape) - 3], (*node.args[:6], node.args[8]), {}
     return None
 
 

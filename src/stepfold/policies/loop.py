@@ -1,7 +1,7 @@
 """A stage that is a whole sampling loop, so that a chunk of actions is one program.
 
-Every method of the user's own classes is watched. One that turns out to repeat a layer, and is the innermost to hold all
-the layers' calls, becomes a stage. Where that fails, the method runs as written and what it calls are the stages.
+Every method of the user's own classes is watched. One that turns out to repeat a layer, and is the innermost to hold
+all the layers' calls, becomes a stage. Where that fails, the method runs as written and what it calls are the stages.
 """
 
 import contextlib
