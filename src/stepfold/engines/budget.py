@@ -31,8 +31,12 @@ class Budget:
         return min(self.room // 4, max(machine.KEPT_BYTES[self.memory], int(0.1 * self._share(weight_bytes))))
 
     def for_part(self, part: Part, parts: Sequence[Part]) -> int:
-        wanted = max(self._share(part.weight_bytes), self._floor // (1 if part.name in ("step", "body") else 4))
-        if self.merges and self._for_copies == "default" and self.device.type == "cpu":
+        in_bodies = sum(item.weight_bytes for item in parts if item.name == "body") if part.name == "step" else 0
+        own = max(0, part.weight_bytes - in_bodies)
+        wanted = max(self._share(own), self._floor // (1 if part.name in ("step", "body") else 4))
+        # What a body could not keep, such as autocast's copies, it would make again at every step.
+        merges = self.merges and self._for_copies == "default" and self.device.type == "cpu"
+        if merges or (part.name == "body" and self._for_copies != "low"):
             wanted += part.folded_bytes
         room = self.room * (part.weight_bytes + 1) // sum(item.weight_bytes + 1 for item in parts)
         return min(max(wanted, int(1.05 * part.narrow_bytes)), room)

@@ -25,7 +25,18 @@ _ALONG_AN_AXIS = (
 
 def defer_guards(graph: Graph) -> tuple[int, ...]:
     """If there are guards, append a vector of bools to the results, and return the number of the guard behind each."""
-    guarded, fixed = bool(graph.find_nodes(op="call_function", target=guard)), weights_only(graph)
+    fixed = weights_only(graph)
+    for node in [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) is aten._assert_async]:
+        if (claim := node.args[0]) not in fixed:
+            emit(
+                node,
+                guard,
+                emit(node, aten.all.default, claim, like=Spec((), torch.bool, spec(claim).device)),
+                UNNUMBERED,
+                like=None,
+            )
+        graph.erase_node(node)
+    guarded = bool(graph.find_nodes(op="call_function", target=guard))
     for node in list(graph.nodes):
         family = getattr(node.target, "overloadpacket", None)
         if node in fixed:
@@ -34,6 +45,8 @@ def defer_guards(graph: Graph) -> tuple[int, ...]:
             _find_by_counting(node)
         elif family is aten.index_put and any(item and spec(item).dtype is torch.bool for item in node.args[1]):
             _fill_by_choosing(node)
+        elif node.target is aten.masked_fill.Tensor:  # On a GPU it reads the value on the host.
+            _choose(node, *node.args[1:])
         elif guarded and family is aten.masked_scatter:
             _scatter_by_counting(node)
         elif guarded:
@@ -92,14 +105,18 @@ def _find_by_counting(node: Any) -> None:
 
 def _fill_by_choosing(node: Any) -> None:
     """The recorder leaves a mask among the indices only if it is alone there, and one value is written."""
-    whole, indices, value = node.args[:3]
+    indices, value = node.args[1:3]
     like, mask = spec(node), indices[-1]
     shape = (*spec(mask).shape, *[1] * (len(like.shape) - len(indices) + 1 - len(spec(mask).shape)))
     mask = emit(node, aten.reshape.default, mask, list(shape), like=spec(mask).reshaped(*shape))
     mask = _writer(node, torch.bool, *shape)(aten._to_copy.default, mask, device=like.device)
-    value = emit(node, aten.reshape.default, value, [], like=spec(value).reshaped())
+    _choose(node, mask, emit(node, aten.reshape.default, value, [], like=spec(value).reshaped()))
+
+
+def _choose(node: Node, mask: Node, value: Node) -> None:
+    like = spec(node)
     value = _writer(node, like.dtype)(aten._to_copy.default, value, dtype=like.dtype, device=like.device)
-    substitute(node, emit(node, aten.where.self, mask, value, whole, like=like))
+    substitute(node, emit(node, aten.where.self, mask, value, node.args[0], like=like))
 
 
 def _scatter_by_counting(node: Any) -> None:
