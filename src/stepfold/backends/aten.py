@@ -15,6 +15,7 @@ from stepfold.backends.cpu import kernels, spots
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.lowering import lower_to_kernels
 from stepfold.backends.cpu.lowering.halves import widen_halves
+from stepfold.backends.cpu.replay import Replayed, suits_replay
 from stepfold.backends.cuda.graphs import on_device, on_gpu
 from stepfold.base.options import Runtime
 from stepfold.graph.function import to_function, with_callees
@@ -81,5 +82,7 @@ def load(job: Job, artifact: bytes) -> Engine:
         engine.in_lockstep = on_device(together, job)
     else:
         engine = partial(on_cpu, bind_constants(checked_if_wanted, job.graph, constants))
+        if suits_replay(job.graph):
+            engine = Replayed(engine, list(constants.values()), lambda: not spots.are_wanted())
         engine.in_lockstep = partial(on_cpu, together)
     return engine

@@ -84,7 +84,7 @@ def test_amx_keeps_its_own_products(processor, launches):
 
 def test_what_has_no_kernel_stays_in_bfloat16(processor, launches, graphs):
     def body(ids, table, weight, taps):
-        return F.conv1d(F.linear(F.embedding(ids, table), weight).mT, taps)
+        return F.conv1d(F.linear(F.embedding(ids, table), weight).mT, taps, dilation=2)
 
     module = Formula(body, (2000, WIDTH), (WIDTH, WIDTH), (128, WIDTH, 3)).to(BF16)
     rewrite(module, torch.randint(2000, (1, 40)), limit=1e-2, memory="low")

@@ -20,6 +20,7 @@ from stepfold.backends.cpu.kernels.convolution import convolve
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
 from stepfold.backends.cpu.kernels.linear import linear
 from stepfold.backends.cpu.kernels.pixel_norm import normalise, normalise_directly
+from stepfold.backends.cpu.kernels.rows import Program, run_rows
 from stepfold.backends.cpu.kernels.simd import PANEL
 from stepfold.backends.cpu.kernels.tiles import sample_kernels
 from stepfold.backends.cpu.kernels.video import convolve_frames
@@ -69,7 +70,7 @@ def checked(kernel: Any) -> Any:
 def _outline(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(map(_outline, value))
-    return value.shape if isinstance(value, Tensor) else repr(value)
+    return value.shape if isinstance(value, Tensor) else value if isinstance(value, Program) else repr(value)
 
 
 def _ends(count: int) -> list[int]:
@@ -145,16 +146,30 @@ def _same(result: Tensor, x: Tensor, _: int) -> Pair:
 
 
 def _attend(
-    result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, *_: Any, **__: Any
+    result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, *_: Any, **rest: Any
 ) -> Pair:
     rows = _ends(query.shape[2])
     mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
+    mask = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
+    if rest.get("undefined"):
+        key, value = (item.repeat_interleave(query.shape[1] // item.shape[1], 1) for item in (key, value))
+        scores = query[:, :, rows] @ key.mT * scale
+        if mask is not None:
+            scores = torch.where(mask.isnan(), scores, mask) if rest["replaces"] else scores + mask
+        return result[:, :, rows], scores.softmax(-1) @ value
     expected = F.scaled_dot_product_attention(query[:, :, rows], key, value, mask, scale=scale, enable_gqa=True)
     return result[:, :, rows], expected
 
 
 def _layer_norm(result: Tensor, x: Tensor, weight: Any, bias: Any, epsilon: float, **rest: Any) -> Pair:
     return result, _finish(F.layer_norm(x, x.shape[-1:], weight, bias, epsilon), lambda operand: operand, **rest)
+
+
+def _rows(result: Tensor, program: Program, *tensors: Tensor) -> Pair:
+    def pick(x: Tensor) -> Tensor:
+        return x if x.ndim < 2 or x.shape[-2] == 1 else x[..., _ends(x.shape[-2]), :]
+
+    return pick(result), program.original(*map(pick, tensors))[0]
 
 
 def _measure(result: Tensor, x: Tensor, groups: int, weight: Any, bias: Any, epsilon: float) -> Pair:
@@ -174,6 +189,7 @@ _SAMPLES: dict[Any, Callable[..., Pair]] = {
     layout.innermost: _same,
     attend: _attend,
     attend_shared: _attend,
+    run_rows: _rows,
     layer_norm: _layer_norm,
     group_norm.measure: _measure,
 }

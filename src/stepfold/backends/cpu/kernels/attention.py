@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels import buffers
-from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, invoke, unbits, unpack
+from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, invoke, threads_for_products, unbits, unpack
 from stepfold.backends.cpu.kernels.product import LINE, multiplier
 from stepfold.backends.cpu.kernels.simd import (
     LANES,
@@ -32,6 +32,7 @@ from stepfold.backends.cpu.kernels.simd import (
     splat,
     store,
     transpose,
+    unless_nan,
     write,
 )
 
@@ -43,25 +44,43 @@ _LOWEST = torch.finfo(torch.float32).min
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, prune: bool, pairs: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    prune: bool,
+    pairs: bool = False,
+    replaces: bool = False,
+    undefined: bool = False,
 ) -> Tensor:
-    """Tensors are (batch, heads, tokens, width). A mask is the same for every query. Heads of keys may be shared.
+    """Tensors are (batch, heads, tokens, width). Heads of keys may be shared.
+
+    A mask of floats is added to the scores, or else `replaces` those where it is not NaN. A query that sees no key
+    gives zeros, as in torch's operator, or if that is `undefined` NaN, as after a softmax.
 
     With `pairs`, both products round their operands to bfloat16. Keys then have an even width, and values LANES or
     more.
     """
     query, key, value = (item if item.stride(3) == 1 else item.contiguous() for item in (query, key, value))
     (batch, heads, queries, depth), (_, key_heads, keys, width) = query.shape, value.shape
-    bias, reach = (0, 0, 0, 0), math.inf
+    bias = table = (0, 0, 0, 0)
+    reach, by_query = math.inf, mask is not None and (replaces or mask.shape[-2:-1] not in ((), (1,)))
+    prune = prune and not by_query
     if mask is not None:
         if mask.dtype is torch.bool:
             mask = torch.where(mask, 0.0, -math.inf).float()
         elif prune:  # A finite mask, such as -10000, excludes a key only if no score can make up for it.
             reach = _UNDERFLOW + 2 * abs(scale) * depth * float(query.abs().amax() * key.abs().amax())
-        mask = mask.expand(batch, heads, 1, keys)
-        bias = (at(mask), mask.stride(0), mask.stride(1), mask.stride(3))
-    threads = torch.get_num_threads()
-    size = -(-(keys * (depth + width + 2) + (depth + width + _KEYS + 4) * PANEL + width) // LANES) * LANES
+        if by_query:
+            mask = mask if mask.stride()[-1:] == (1,) and mask.shape[-1] == keys else _along_keys(mask, keys)
+            mask = mask.expand(batch, heads, queries, keys)
+            table = (at(mask), mask.stride(0), mask.stride(1), mask.stride(2))
+        else:
+            mask = mask.expand(batch, heads, 1, keys)
+            bias = (at(mask), mask.stride(0), mask.stride(1), mask.stride(3))
+    threads = threads_for_products(batch * heads * queries * keys * (depth + width + 32))
+    size = -(-(keys * (depth + width + 2) + (depth + width + 2 * _KEYS + 4) * PANEL + width) // LANES) * LANES
     out, scratch = buffers.empty((batch, queries, heads, width)), buffers.empty((threads * size,))
     _attend(
         threads,
@@ -70,8 +89,19 @@ def attend(
         *bias,
         *(keys, depth, width, prune, bits(reach)),
         *(pairs, multiplier(pairs).compile()),
+        *(*table, replaces, undefined),
     )
     return out.transpose(1, 2)
+
+
+def replacing(mask: Tensor, fill: Tensor | float) -> Tensor:
+    """Return the mask that `replaces` scores as `where(mask, scores, tensor)` or `masked_fill(mask, number)` does."""
+    chosen = torch.where(mask, math.nan, fill) if isinstance(fill, Tensor) else torch.where(mask, fill, math.nan)
+    return chosen.float()[(None,) * (4 - chosen.ndim)]
+
+
+def _along_keys(mask: Tensor, keys: int) -> Tensor:
+    return mask.expand(*mask.shape[:-1], keys).contiguous()
 
 
 @helper
@@ -169,6 +199,14 @@ def _pair_rows(rows: int, count: int, width: int) -> None:
 
 
 @helper
+def _apply_masks(masks: int, scores: int, count: int, vectors: int, replaces: int) -> None:
+    for row in range(0, count * PANEL, PANEL):
+        for j in range(row, row + vectors * LANES, LANES):
+            mask, score = load(masks + j), load(scores + j)
+            store(scores + j, unless_nan(mask, score) if replaces else mask + score)
+
+
+@helper
 def _soften(scores: int, count: int, biases: int, counts: int, peak: int, sums: int, width: int, pairs: int) -> None:
     """Turn one vector of queries' scores into weights, and rescale what has been summed so far to the new peak."""
     old = even = odd = load(peak)
@@ -203,11 +241,13 @@ def _attend(begin: int, end: int, context: int) -> None:
     threads, batch, heads, sharing, queries, scale, out, scratch, size = unpack(context, 0, 9)
     q, k, v, m = unpack(context, 9, 4), unpack(context, 13, 4), unpack(context, 17, 4), unpack(context, 21, 4)
     sizes, (pairs, product) = unpack(context, 25, 5), unpack(context, 30, 2)
+    table, (replaces, undefined) = unpack(context, 32, 4), unpack(context, 36, 2)
     keys, depth, width = sizes[0], sizes[1], sizes[2]
     panel = scratch + begin * size
     sums = panel + depth * PANEL
     scores = sums + width * PANEL
-    peaks = scores + _KEYS * PANEL
+    masks = scores + _KEYS * PANEL
+    peaks = masks + _KEYS * PANEL
     totals = peaks + PANEL
     kept_keys = totals + PANEL
     kept_values = kept_keys + keys * depth + (-keys * depth & LANES - 1)
@@ -246,6 +286,10 @@ def _attend(begin: int, end: int, context: int) -> None:
             length = min(_KEYS, kept - start)
             row, summed = depth >> pairs, width if start else 0
             invoke(product, length, vectors, row, kept_keys + start * row, row, 1, panel, PANEL, scores, 0, 0)
+            if table[0]:
+                rows = table[0] + n * table[1] + head * table[2] + first * table[3]
+                _copy_transposed(rows + start, table[3], masks, PANEL, count, length)
+                _apply_masks(masks, scores, length, vectors, replaces)
             for j in range(0, vectors * LANES, LANES):
                 _soften(scores + j, length, biases + start, counts + start, peaks + j, sums + j, summed, pairs)
                 # Meanwhile fetch a share of the next queries, and of the rows that the results will go to.
@@ -257,8 +301,8 @@ def _attend(begin: int, end: int, context: int) -> None:
             invoke(product, width, vectors, length + pairs >> pairs, values, 1, width, scores, PANEL, sums, start, 0)
 
         for j in range(0, vectors * LANES, LANES):
-            # The best key has a weight of 1. If none has any weight, torch gives zeros too.
-            inverse = splat(1) / maximum(splat(0.5), load(totals + j))
+            # The best key has a weight of 1, unless none has any.
+            inverse = splat(1) / maximum(splat(0 if undefined else 0.5), load(totals + j))
             for place in range(sums + j, sums + width * PANEL, PANEL):
                 store(place, load(place) * inverse)
         _copy_transposed(sums, PANEL, target, heads * width, width, count)

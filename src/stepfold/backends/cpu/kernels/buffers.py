@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepfold.backends.cpu.kernels.launch import is_recorded
 from stepfold.base.torch_private import storage_users
 
 _ALIGNMENT = 16  # floats, a cache line
@@ -39,7 +40,7 @@ def empty(shape: Sequence[int], strides: Sequence[int] = (), slack: float = 4) -
     """
     global _blocks
     count = math.prod(shape)
-    if count < _SMALL:
+    if count < _SMALL or is_recorded():  # A replay has memory of its own.
         return _NOTHING.new_empty_strided(shape, strides) if strides else _NOTHING.new_empty(shape)
     for size, handle, storage in _blocks:
         if count <= size <= slack * count and storage_users(handle) == 1:

@@ -6,10 +6,11 @@ import logging
 import os
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import torch
@@ -56,6 +57,33 @@ def _parallel_for() -> Any:
     function = ctypes.CDLL(str(library)).torch_parallel_for
     function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
     return function
+
+
+def parallel_for_address() -> int:
+    return ctypes.cast(_parallel_for(), ctypes.c_void_p).value or 0
+
+
+class Launch(NamedTuple):
+    threads: int
+    code: int  # its address
+    context: bytes
+
+
+_recording: ContextVar[list[Any] | None] = ContextVar("stepfold_launches", default=None)
+
+
+@contextlib.contextmanager
+def recorded(launches: list[Any]) -> Iterator[None]:
+    """Append each `Launch` of this block to a list."""
+    token = _recording.set(launches)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def is_recorded() -> bool:
+    return _recording.get() is not None
 
 
 class Routine:
@@ -107,11 +135,18 @@ class Kernel(Routine):
         context = struct.pack(f"{len(arguments) + 1}q", threads, *arguments)
         if _parallel_for()(0, threads, 1, self.compile(), context):
             raise RuntimeError("torch could not start its threads")
+        if (launches := _recording.get()) is not None:
+            launches.append(Launch(threads, self.compile(), context))
 
 
 def threads_for(tensor: Tensor) -> int:
     """Return the threads for one pass over a tensor. On a small one, a second thread costs more than it saves."""
     return torch.get_num_threads() if tensor.numel() >= 2**15 else 1
+
+
+def threads_for_products(count: int) -> int:
+    """Return the threads for this many multiply-adds."""
+    return torch.get_num_threads() if count >= 2**19 else 1
 
 
 def at(tensor: Tensor | None) -> int:

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers, strassen
 from stepfold.backends.cpu.kernels.epilogue import as_rows, describe
-from stepfold.backends.cpu.kernels.launch import Kernel, at, invoke, unpack
+from stepfold.backends.cpu.kernels.launch import Kernel, at, invoke, threads_for_products, unpack
 from stepfold.backends.cpu.kernels.product import expect_rows, finish, multiplier
 from stepfold.backends.cpu.kernels.reader import FIELDS, Packing, locate, read_panel, slice_length
 from stepfold.backends.cpu.kernels.simd import LANES, PANEL, ROWS, VECTORS, helper
@@ -47,6 +47,9 @@ def pack_once(matrix: Tensor) -> Tensor:
     return packed  # type: ignore[no-any-return]
 
 
+pack_once.keeps = True  # type: ignore[attr-defined]
+
+
 def suits_strassen(rows: int, depth: int, width: int, span: int = LANES) -> bool:
     """Tell whether a product is large enough in every direction for the sums to cost less than they save."""
     return rows >= 192 and depth >= 512 and width >= 512 and depth % (2 * span) == 0 and width % (2 * PANEL) == 0
@@ -75,9 +78,9 @@ def linear(
     `x` is fp32, or else it is bfloat16, as the weight's values then are, and the two are multiplied as pairs. The
     result is fp32 unless it is `rounded` to bfloat16. `halve` asks for Strassen's method, on fp32 that suits it.
     """
-    pairs, threads = x.dtype is torch.bfloat16, torch.get_num_threads()
-    source, spacing = as_rows(x)
+    pairs, (source, spacing) = x.dtype is torch.bfloat16, as_rows(x)
     depth, rows = x.shape[-1] >> pairs, x.numel() // x.shape[-1]
+    threads = threads_for_products(max(rows, ROWS) * depth * width)
     place, _kept = locate(weight, packing, scale, pairs)
     blocks, share = _schedule(rows, depth, width, not place[0], halve, threads)
     out, scratch = buffers.result((*x.shape[:-1], width), rounded), buffers.empty((threads * share,))

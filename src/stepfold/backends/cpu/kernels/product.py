@@ -142,13 +142,13 @@ def silu(x: Any) -> Any:
 
 
 @helper
-def _gelu_tanh(x: Any) -> Any:
+def gelu_tanh(x: Any) -> Any:
     scale = -2 * math.sqrt(2 / math.pi)
     return x / (splat(1) + exp(x * fma(x * x, splat(0.044715 * scale), splat(scale))))
 
 
 @helper
-def _gelu(x: Any) -> Any:
+def gelu(x: Any) -> Any:
     """Abramowitz and Stegun's 7.1.26 gives erfc to 1.5e-7."""
     size = absolute(x)
     t = splat(1) / fma(size, splat(0.3275911 / math.sqrt(2)), splat(1))
@@ -176,9 +176,9 @@ def finish(source: int, row: int, count: int, column: int, vectors: int, epilogu
             if activation == 1:
                 value = silu(value)
             elif activation == 2:
-                value = _gelu_tanh(value)
+                value = gelu_tanh(value)
             elif activation == 3:
-                value = _gelu(value)
+                value = gelu(value)
             if factor:
                 value = value * load(factors + j)
             if addend:

@@ -162,6 +162,30 @@ def store(emit: Emitter, address: Any, value: Any) -> None:
     emit.store(emit.pointer(address), value)
 
 
+def _first(emit: Emitter, address: Any, count: Any) -> tuple[Any, Any, Any]:
+    """Return the pointer, alignment and mask for a vector's first `count` lanes."""
+    builder = emit.builder
+    counts = builder.insert_element(WORDS(None), builder.trunc(count, INT32), INT32(0))
+    mask = builder.icmp_signed("<", WORDS(list(range(LANES))), builder.shuffle_vector(counts, counts, WORDS(None)))
+    return builder.bitcast(emit.pointer(address), VECTOR.as_pointer()), INT32(4), mask
+
+
+@instruction(vector, types.int64, types.int64)
+def load_first(emit: Emitter, address: Any, count: Any) -> Any:
+    """Read no more than `count` floats. The other lanes are zero."""
+    return emit.intrinsic(f"masked.load.v{LANES}f32.p0", VECTOR, *_first(emit, address, count), VECTOR(None))
+
+
+@instruction(types.void, types.int64, vector, types.int64)
+def store_first(emit: Emitter, address: Any, value: Any, count: Any) -> None:
+    emit.intrinsic(f"masked.store.v{LANES}f32.p0", ir.VoidType(), value, *_first(emit, address, count))
+
+
+@instruction(types.int64, types.int64)
+def read_integer(emit: Emitter, address: Any) -> Any:
+    return emit.builder.load(emit.builder.bitcast(emit.pointer(address), INT.as_pointer()))
+
+
 @instruction(types.void, types.int64, vector)
 def store_bytes(emit: Emitter, address: Any, value: Any) -> None:
     """Round values between 0 and 256 down, and store each as one byte."""
@@ -222,6 +246,16 @@ def zero_below(emit: Emitter, a: Any, size: Any) -> Any:
 @instruction(vector, vector)
 def absolute(emit: Emitter, a: Any) -> Any:
     return emit.call("fabs", a)
+
+
+@instruction(vector, vector)
+def square_root(emit: Emitter, a: Any) -> Any:
+    return emit.call("sqrt", a)
+
+
+@instruction(vector, vector, vector)
+def unless_nan(emit: Emitter, a: Any, otherwise: Any) -> Any:
+    return emit.choose("==", a, a, a, otherwise)
 
 
 def _across(combine: Callable[[Emitter, Any, Any], Any]) -> Any:

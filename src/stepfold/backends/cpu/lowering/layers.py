@@ -11,13 +11,15 @@ from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels.epilogue import aligned
 from stepfold.backends.cpu.kernels.simd import LANES
-from stepfold.graph import TRANSIENT, Sized, Spec, ancestors, aten, emit, is_tensor, prune, spec
+from stepfold.graph import TRANSIENT, Sized, Spec, ancestors, aten, calls, emit, is_tensor, prune, spec
 from stepfold.graph.cost import FLOPS_PER_BYTE
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 
 # Below this, a kernel's launch costs as much as it saves.
 MIN_FLOPS = 2_000_000
+# And below this, if the launch is replayed.
+MIN_REPLAYED_FLOPS = 1_000
 # Costs are in the time of one vector multiply-add.
 BYTE = FLOPS_PER_BYTE / (2 * LANES)
 # To make a weight afresh is to read it, clear new pages and write them.
@@ -161,9 +163,27 @@ def trimmed(before: Node, node: Node, dimension: int) -> Node:
     return emit(before, aten.slice.Tensor, node, dimension, 0, spec(before).shape[dimension], like=spec(before))
 
 
-def permuted(before: Node, node: Node, order: Sequence[int]) -> Node:
-    like = spec(node).reshaped(*(spec(node).shape[i] for i in order))
-    return emit(before, aten.permute.default, node, order, like=like)
+def shaped(before: Node, target: Any, shape: Sequence[Any], first: Node, *rest: Any) -> Node:
+    """Insert an operation whose result has its first argument's type."""
+    return emit(before, target, first, *rest, like=spec(first).reshaped(*shape))
+
+
+def axis_order(node: Any) -> list[int] | None:
+    """Return the order in which a permutation or a transposition takes its argument's dimensions."""
+    if not calls(node, aten.permute.default, aten.transpose.int) or not (rank := len(spec(node).shape)):
+        return None
+    if node.target is aten.permute.default:
+        return [axis % rank for axis in node.args[1]]
+    order, (first, second) = list(range(rank)), node.args[1:]
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+def permuted(before: Node, node: Any, order: Sequence[int]) -> Any:
+    """Two permutations that cancel leave no node."""
+    if (earlier := axis_order(node)) and [earlier[i] for i in order] == list(range(len(order))):
+        return node.args[0]
+    return shaped(before, aten.permute.default, [spec(node).shape[i] for i in order], node, order)
 
 
 def nodes_calling(graph: Graph, target: Callable[..., Any]) -> list[Any]:

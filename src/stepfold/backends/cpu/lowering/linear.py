@@ -46,7 +46,8 @@ _STRASSEN_GAIN = 0.07
 _STRASSEN_DEPTH = 4096
 
 
-def lower_linears(graph: Graph, layers: list[Layer], strassen: bool) -> int:
+def lower_linears(graph: Graph, layers: list[Layer], strassen: bool, least: int) -> int:
+    """A layer needs `least` operations."""
     fixed, count = weights_only(graph), 0
     paired: dict[Node, Node] = {}
     for node in nodes_calling(graph, aten.linear.default):
@@ -56,7 +57,7 @@ def lower_linears(graph: Graph, layers: list[Layer], strassen: bool) -> int:
         (outputs, inputs), keeps = spec(matrix).shape, matrix in fixed
         weight, pairs = as_stored(matrix)
         way, place = _encoding(weight, pairs and inputs % (2 * LANES) == 0)
-        small = max(flops(node), 2 * _MIN_ROWS * outputs * inputs) < MIN_FLOPS and not place
+        small = max(flops(node), 2 * _MIN_ROWS * outputs * inputs) < least and not place
         if small or (bias and spec(bias).shape != (outputs,)):
             continue
         width = round_up(outputs)

@@ -1,6 +1,6 @@
 """Run normalisations on kernels whose neighbours can join in."""
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from stepfold.backends.cpu.kernels.group_norm import apply, channels_last, measure
 from stepfold.backends.cpu.kernels.layer_norm import layer_norm
@@ -17,16 +17,23 @@ def lower_group_norms(graph: Graph) -> int:
         x = given["input"]
         if not is_static(x, given["weight"], given["bias"]) or len(like.shape) not in (3, 4) or like.shape[1] % LANES:
             continue
-        if len(like.shape) == 3:
-            x = emit(node, aten.unsqueeze.default, x, 2, like=like.reshaped(*like.shape[:2], 1, like.shape[2]))
-        x = emit(node, channels_last, x, like=spec(x))
-        affine = dense(node, given["weight"]), dense(node, given["bias"])
-        statistics = like.reshaped(like.shape[0], 2, like.shape[1])
-        norm = emit(node, measure, x, given["num_groups"], *affine, given["eps"], like=statistics)
+        x, norm = measured(node)
         result = emit(node, apply, x, norm, like=spec(x))
         substitute(node, result if len(like.shape) == 4 else emit(node, aten.select.int, result, 2, 0, like=like))
         count += 1
     return count
+
+
+def measured(node: Node) -> tuple[Node, Node]:
+    """Return a group norm's input as a channels-last image, and its (batch, 2, channels) scales and shifts."""
+    given, like = arguments(node), spec(node)
+    x = given["input"]
+    if len(like.shape) == 3:
+        x = emit(node, aten.unsqueeze.default, x, 2, like=like.reshaped(*like.shape[:2], 1, like.shape[2]))
+    x = emit(node, channels_last, x, like=spec(x))
+    affine = dense(node, given["weight"]), dense(node, given["bias"])
+    statistics = like.reshaped(like.shape[0], 2, like.shape[1])
+    return x, emit(node, measure, x, given["num_groups"], *affine, given["eps"], like=statistics)
 
 
 def lower_layer_norms(graph: Graph) -> int:
