@@ -4,7 +4,7 @@ import json
 
 from diffusers.hooks.group_offloading import ModuleGroup
 
-from benchmarks import series, traffic
+from benchmarks import hardware, series, traffic
 from benchmarks.__main__ import main
 
 
@@ -27,3 +27,12 @@ def test_the_count_of_fetched_bytes(capsys, monkeypatch):
     traffic.main(["--smoke", "--steps", "3"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
     assert len(rows) == 8 and 0 < int(rows[3][3]) < int(rows[0][3])
+
+
+def test_the_hardware_list_keeps_each_result_and_goes_on_after_a_failure(tmp_path, monkeypatch, capsys):
+    pieces = {"hangs": "-c 'print(1 + 1); import time; time.sleep(600)'", "fails": "-c 1/0", "works": "-c 'print(7)'"}
+    monkeypatch.setattr(hardware, "PIECES", pieces)
+    out = ["--out", str(tmp_path / "out.txt")]
+    assert hardware.main(["hangs", "--seconds", "2", *out]) == hardware.main(["fails", "works", *out]) == 1
+    assert capsys.readouterr().out == "hangs: stopped after 2 s\nfails: failed with status 1\nworks: done\n"
+    assert {"2", "ZeroDivisionError: division by zero", "7"} <= set((tmp_path / "out.txt").read_text().splitlines())
