@@ -70,7 +70,9 @@ class Weights:
 class INetworkDefinition:
     def mark_weights_refittable(self, name):
         self._marked.add(name)
-        return any(item.name == name for item in self._model.graph.initializer)
+        graph = self._model.graph
+        folded = any(node.op_type == "BatchNormalization" and name in node.input for node in graph.node)
+        return not folded and any(item.name == name for item in graph.initializer)
 
 
 class OnnxParser:
@@ -251,6 +253,10 @@ class IExecutionContext:
     def set_device_memory(self, memory, size):
         self._scratch = memory, size
 
+    def update_device_memory_size_for_shapes(self):
+        assert not self.infer_shapes()
+        return self._engine.device_memory_size_v2 // 2
+
     def infer_shapes(self):
         return [name for name in self._engine._profiles[0] if name not in self._shapes]
 
@@ -262,7 +268,8 @@ class IExecutionContext:
 
     def execute_async_v3(self, stream_handle):
         assert self._engine._runtime() is not None, "the runtime must outlive its engines"
-        assert self._scratch[0] % 256 == 0 and self._scratch[1] >= self._engine.device_memory_size_v2
+        assert self._scratch[0] % 256 == 0 and self._scratch[1] >= self.update_device_memory_size_for_shapes()
+        _events.append(("scratch share", self._scratch[1] / self._engine.device_memory_size_v2))
         shapes, addresses, stream = dict(self._shapes), dict(self._addresses), Stream.by_handle[stream_handle]
         dtype = lambda name: _NUMPY[self._engine.get_tensor_dtype(name)]  # noqa: E731
         _events.append(("scratch", self._scratch[0]))

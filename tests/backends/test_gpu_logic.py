@@ -3,6 +3,7 @@
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import fake_cuda
 import onnxruntime
@@ -189,13 +190,23 @@ def test_asking_for_a_provider_that_is_not_there_is_an_error():
         stepfold.accelerate(nn.Linear(2, 2), providers="cuda")
 
 
-def test_onnxruntime_graph_replays_use_fixed_buffers_and_one_thread(monkeypatch):
+def test_a_graph_that_no_provider_can_run_is_not_blamed_on_the_libraries(sessions, monkeypatch):
+    fault = onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Mock(side_effect=fault("no kernel")))
+    with pytest.raises(fault):
+        ort_providers.open_session(b"", None, GPU, Runtime.parse(), {}, True)
+
+
+@pytest.mark.parametrize(("provider", "last_replayed"), [(CUDA, 2), (TENSORRT, 3)])
+def test_onnxruntime_graph_replays_use_fixed_buffers(provider, last_replayed, monkeypatch):
+    """Another thread runs without the graph, where the provider allows that."""
     fake_cuda.install(monkeypatch)
     runners, load = [], ort.load
 
     def replaying(job, artifact):
         engine = load(job, artifact)
         engine._runner._replays, engine._runner._lane = True, Lane(torch.device("cpu"))
+        engine._runner.provider = provider
         runners.append(engine._runner)
         return engine
 
@@ -206,7 +217,7 @@ def test_onnxruntime_graph_replays_use_fixed_buffers_and_one_thread(monkeypatch)
     thread = threading.Thread(target=lambda: results.append(fast(inputs[3])))
     thread.start()
     thread.join()
-    assert torch.equal(runners[0]._buffers["input_0"], inputs[2])
+    assert torch.equal(runners[0]._buffers["input_0"], inputs[last_replayed])
     assert error(torch.stack([*results, fast(inputs[4])]), reference(inputs)) < 1e-5
     assert (only(fast).engine_calls, only(fast).provider) == (5, CPU)
 

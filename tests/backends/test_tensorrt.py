@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import fake_cuda
 import fake_tensorrt
+import onnx
 import pytest
 import torch
 from helpers import Denoiser, Function, agree, error, only, pair, sample, stages
@@ -97,6 +98,36 @@ def test_a_loop_shares_scratch_and_timings_and_new_weights_are_refitted(events, 
             assert (error(result, base) < 1e-5) == (sign < 0)
     assert len(events("build")) == 3
     assert not any(fast.out.weight.detach().numpy().tobytes()[:64] in path.read_bytes() for path in store.iterdir())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_batch_norm_that_cannot_be_folded_is_refitted(events, dtype):
+    model = nn.Sequential(nn.Tanh(), nn.BatchNorm1d(3), nn.BatchNorm1d(3, affine=False))
+    model(torch.randn(4, 3, 5) + 1)
+    fast, reference = pair(model.to(dtype), backend="tensorrt")
+    for x in torch.randn(2, 2, 3, 5).to(dtype):
+        agree(fast, reference, lambda model, x=x: model(x), 5 * torch.finfo(dtype).eps)
+        for model in (fast, reference):
+            model[1].weight.data.add_(1)
+    assert len(events("build")) == 1 and max(events("scratch share")) < 1
+
+
+@needs_rtx
+@pytest.mark.parametrize(("card", "targets"), [((7, 5), ["SM75"]), ((8, 6), [])])
+def test_tensorrt_rtx_builds_for_turing_on_turing(card, targets, tmp_path, monkeypatch):
+    fake_cuda.install(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    kind, seen = bindings.library().trt.Builder, []
+    real = kind.build_serialized_network
+
+    def build(self, network, config):
+        seen.extend(config.get_compute_capability(i).name for i in range(config.num_compute_capabilities))
+        return real(self, network, config)
+
+    monkeypatch.setattr(kind, "build_serialized_network", build)
+    text = '<ir_version: 10, opset_import: ["": 20]> relu (float[4] x) => (float[4] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    assert builder.build_plan(path, {}, (), torch.device("cuda", 0), Runtime.parse()) and seen == targets
 
 
 def test_sizes_within_a_profile_share_a_plan_and_misaligned_inputs_are_copied(events):

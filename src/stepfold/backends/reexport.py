@@ -7,11 +7,13 @@ import torch
 from onnxscript import optimizer
 from torch.fx import Graph
 
+from stepfold.backends.onnx_types import BF16_OPSET, widen_bf16
 from stepfold.backends.profiles import Profile
 from stepfold.backends.tracing import export_function, tracing
 from stepfold.errors import StageError
-from stepfold.graph import is_random, placeholders, spec, to_function
+from stepfold.graph import is_random, is_tensor, placeholders, spec, to_function
 from stepfold.passes import Rewrites
+from stepfold.passes.batch_norm import open_batch_norms
 from stepfold.passes.device import count_half_attention, widen_reductions
 from stepfold.passes.masks import zero_hidden_rows
 from stepfold.passes.simplify import cosines_as_sines, splits_as_slices
@@ -42,6 +44,7 @@ def lower_for_onnx(graph: Graph, device: torch.device, rewrites: Rewrites) -> No
 
 
 def lower_for_gpu(graph: Graph, rewrites: Rewrites) -> None:
+    rewrites.apply("open_batch_norms", open_batch_norms, graph)
     rewrites.apply("splits_as_slices", splits_as_slices, graph)
     rewrites.apply("hidden_rows", zero_hidden_rows, graph)
     rewrites.apply("widen_reductions", widen_reductions, graph, "half_attention" in rewrites.skip)
@@ -61,14 +64,17 @@ def to_onnx(
     """Return an ONNX model whose inputs are the placeholders, weights included, under their own or new names."""
     program = to_program(graph, sizes)
     names = [(renamed or {}).get(str(node.target), str(node.target)) for node in placeholders(graph)]
+    has_bf16 = any(spec(node).dtype is torch.bfloat16 for node in graph.nodes if is_tensor(node))
+    opset = BF16_OPSET if has_bf16 else OPSET
     with tracing():
         # The full optimiser takes `x + 1e-15` for `x`. The runtimes optimise as they load.
-        exported = torch.onnx.export(program, input_names=names, opset_version=OPSET, optimize=False, verbose=False)
+        exported = torch.onnx.export(program, input_names=names, opset_version=opset, optimize=False, verbose=False)
         assert exported is not None
         # TensorRT wants axes and shapes as constants. The weights are inputs, so none of them is folded.
         # Without inferred types, casts that do nothing remain, and keep the runtimes from fusing across them.
         optimizer.fold_constants(exported.model, onnx_shape_inference=True)
         optimizer.remove_unused_nodes(exported.model)
+        widen_bf16(exported.model)
     model = exported.model_proto
     # Stack traces are most of the file, and they name the machine's folders.
     for item in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):

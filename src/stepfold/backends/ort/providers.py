@@ -16,6 +16,7 @@ from stepfold.base.tensors import text_digest
 from stepfold.errors import UnavailableError, summarise
 
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
+_GRAPH_FAULTS = ("InvalidGraph", "NotImplemented")
 
 
 def candidates(device: torch.device, runtime: Runtime) -> list[list[str]]:
@@ -87,7 +88,8 @@ def open_session(
             # Left to itself, it replaces a provider that fails with the next one, and only prints a note.
             session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
         except Exception as error:  # Its exceptions share no base class.
-            if names == [CPU]:
+            # A fault in the graph is the stage's, which can fall back. It says nothing about the user's libraries.
+            if names == [CPU] or ((names, use_graph) == attempts[-1] and type(error).__name__ in _GRAPH_FAULTS):
                 raise
             failure = summarise(error)
         else:

@@ -104,7 +104,8 @@ class OrtRunner:
     def _replay(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A CUDA graph fixes every address, so inputs are copied in and results out. It belongs to one thread."""
         assert self._lane
-        if threading.get_ident() != self._thread or not self._buffers:
+        # The TensorRT provider cannot be asked to leave its graph out: once it has one, every thread replays it.
+        if not self._buffers or (threading.get_ident() != self._thread and self.provider != TENSORRT):
             without_graph = library().RunOptions()
             without_graph.add_run_config_entry("gpu_graph_id", "-1")
             values = self._run(feeds, without_graph)

@@ -31,6 +31,14 @@ def build_plan(
     config = ensure(builder.create_builder_config(), "create a configuration")
     if not machine.tf32_products():
         config.clear_flag(trt.BuilderFlag.TF32)
+    # By default TensorRT-RTX builds for Ampere and later.
+    if (
+        hasattr(trt, "ComputeCapability")
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device) == (7, 5)
+    ):
+        config.num_compute_capabilities = 1
+        ensure(config.set_compute_capability(trt.ComputeCapability.SM75, 0), "build for this card")
     if runtime.workspace_bytes:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, runtime.workspace_bytes)
     if refittable:

@@ -65,7 +65,9 @@ class TrtRunner:
                 ensure(context.set_tensor_address(name, address(tensor)), f"bind `{name}`")
             ensure(not context.infer_shapes(), "work out the shapes of the results")
             outputs = [self._bind_output(port) for port in self.outputs]
-            scratch = self._lane.scratch(self._engine.device_memory_size_v2 + _ALIGNMENT)
+            # The engine's own figure is for the largest shapes in its profiles. Some engines need none.
+            needed = context.update_device_memory_size_for_shapes() or self._engine.device_memory_size_v2
+            scratch = self._lane.scratch(needed + _ALIGNMENT)
             start = -address(scratch) % _ALIGNMENT
             context.set_device_memory(address(scratch) + start, scratch.nbytes - start)
             ensure(context.execute_async_v3(stream), "run the plan")
