@@ -45,6 +45,17 @@ def test_a_loop_is_split_and_a_second_model_builds_nothing(backend, device):
         assert stage.work_saved > 0.1
 
 
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"], indirect=True)
+def test_complex_weights_inputs_and_results(backend, device):
+    table = torch.randn(4, dtype=torch.complex64, device=device)
+    body = Function(lambda m, x, z: torch.view_as_complex(m.layer(x).unflatten(-1, (4, 2))) * m.table * z, table=table)
+    fast, reference = pair(body.to(device), backend=backend)
+    for x in torch.randn(2, 3, 8, device=device):
+        z = torch.randn(3, 1, dtype=torch.complex64, device=device)
+        agree(fast, reference, lambda model, x=x, z=z: torch.view_as_real(model(x, z)))
+    assert only(fast).backend == backend
+
+
 def test_strided_offset_and_aliased_inputs(mix):
     fast, reference, noise = mix
     for _ in range(2):

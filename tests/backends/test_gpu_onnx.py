@@ -16,6 +16,7 @@ import stepfold
 from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS
 from stepfold.backends import aten
+from stepfold.backends.complex_ports import RealPorts
 from stepfold.backends.onnx_file import write_model
 from stepfold.backends.reexport import lower_for_gpu, to_onnx
 from stepfold.backends.trt.builder import build_plan
@@ -45,7 +46,7 @@ def files(monkeypatch, tmp_path):
         assert routes
         for name, (order, route) in routes.items():
             lower_for_gpu(graph := duplicate(route.plan.step.graph), Rewrites())
-            folded, path = Folded(graph, order.weights, math.inf), tmp_path / f"{name}.onnx"
+            folded, path = RealPorts(Folded(graph, order.weights, math.inf)), tmp_path / f"{name}.onnx"
             write_model(onnx.load_from_string(to_onnx(folded.graph, route.sizes)), folded.constants(), path)
             onnx.checker.check_model(path, full_check=True)
         return [tmp_path / f"{name}.onnx" for name in routes]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stepfold import __version__, backends
 from stepfold.backends.base import Backend, Engine, Job
+from stepfold.backends.complex_ports import RealPorts, has_complex_ports
 from stepfold.backends.profiles import Profile
 from stepfold.base.lru import LRU
 from stepfold.base.progress import announce
@@ -104,10 +105,12 @@ class Loader:
         order.make_room(held, plan.budget.for_stage(plan.pieces, backend.COPIES_WEIGHTS))
 
         bounded = serves == "bounded"
-        job = Job(folded, plan.device, order.profile if bounded else Profile(*[sizes] * 3), runtime, copy)
+        real = RealPorts(folded) if backend.build and has_complex_ports(folded) else None
+        job = Job(real or folded, plan.device, order.profile if bounded else Profile(*[sizes] * 3), runtime, copy)
         identity = versions, order.profile if bounded else None, copy and backend.SIZES == "bounded"
         title = f"{self._tally.name}: building its {part.name} part for {name}"
         engine = self._fetch_or_build(backend, job, identity, partial(self._building, title, plan.options.progress))
+        engine = real.wrap(engine) if real else engine
         if tuple(job.inputs) != part.reads:  # Lowering has left some inputs unread, such as sizes that are now fixed.
             return _Selecting(engine, [part.reads.index(name) for name in job.inputs])
         return engine

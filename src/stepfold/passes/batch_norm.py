@@ -38,7 +38,7 @@ def fold_batch_norms(graph: Graph, budget: int) -> int:
 
 
 def open_batch_norms(graph: Graph) -> int:
-    """Write the remaining ones as a product and a sum in fp32. TensorRT folds a norm's weights, and cannot refit them."""
+    """Write the remaining ones as a product and a sum in fp32, since TensorRT cannot refit a norm's weights."""
     opened = 0
     for node in [node for node in graph.nodes if calls(node, *_NORMS)]:
         norm, result = arguments(node), node if is_tensor(node) else _first_result(node)
