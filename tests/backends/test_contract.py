@@ -51,7 +51,7 @@ def test_complex_weights_inputs_and_results(backend, device):
     body = Function(lambda m, x, z: torch.view_as_complex(m.layer(x).unflatten(-1, (4, 2))) * m.table * z, table=table)
     fast, reference = pair(body.to(device), backend=backend)
     for x in torch.randn(2, 3, 8, device=device):
-        z = torch.randn(3, 1, dtype=torch.complex64, device=device)
+        z = torch.randn(3, 4, dtype=torch.complex64, device=device)
         agree(fast, reference, lambda model, x=x, z=z: torch.view_as_real(model(x, z)))
     assert only(fast).backend == backend
 
