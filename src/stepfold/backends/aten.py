@@ -83,6 +83,6 @@ def load(job: Job, artifact: bytes) -> Engine:
     else:
         engine = partial(on_cpu, bind_constants(checked_if_wanted, job.graph, constants))
         if suits_replay(job.graph):
-            engine = Replayed(engine, list(constants.values()), lambda: not spots.are_wanted())
+            engine = Replayed(engine, function, job)
         engine.in_lockstep = partial(on_cpu, together)
     return engine

@@ -133,7 +133,7 @@ def _sizes(program: ExportedProgram) -> tuple[Shapes, dict[Any, str], tuple[Expr
     )
     if not free:
         return shapes, symbols, ()
-    env = free[0].shape_env
+    env: Any = free[0].shape_env
     facts = [sympy.Eq(node._expr, node.expr) for node in free]
     asserted = [item.expr for group in env.deferred_runtime_asserts.values() for item in group]
     facts += [env.replace(fact) for fact in (*(guard.expr for guard in env.guards), *asserted)]

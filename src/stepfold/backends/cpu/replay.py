@@ -17,22 +17,25 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stepfold.backends.base import Engine
+from stepfold.backends.base import Engine, Job, bind_constants
+from stepfold.backends.cpu import spots
 from stepfold.backends.cpu.kernels import launch
 from stepfold.backends.cpu.kernels.launch import Launch, Routine, invoke
 from stepfold.backends.cpu.kernels.simd import read_integer
 from stepfold.base.tensors import aliases, digest
-from stepfold.base.torch_private import inference_mode, schema, storage_address, storage_id, storage_users
+from stepfold.base.torch_private import inference_mode, is_alias, schema, storage_address, storage_id, storage_users
 from stepfold.graph import has_effect, is_foreign, is_tensor, is_view, source, spec
+from stepfold.graph.function import Function, with_callees
+from stepfold.graph.guards import guard
 from stepfold.passes.dependence import is_computed, weights_only
 
 # An engine that has answered this often will probably go on, and pay back the slower run that records it.
-RECORDED_CALL = 8
+PLAIN_CALLS = 4
 # With larger values the kernels' own time hides the Python, and the memory that is kept would matter.
-_LARGEST_BYTES = 2**20
+LARGEST_BYTES = 2**20
 # Copying this much of the inputs takes about as long as one node's Python.
 _INPUT_BYTES_A_NODE = 2**14
 _KERNELS = "stepfold.backends.cpu.kernels."
@@ -50,17 +53,18 @@ def is_brief(graph: Graph) -> bool:
     copied = sum(spec(node).nbytes for node in tensors if node.op == "placeholder")
     return (
         all(map(_is_repeatable, nodes))
-        and all(spec(node).nbytes <= _LARGEST_BYTES for node in tensors if not is_view(node))
+        and all(spec(node).nbytes <= LARGEST_BYTES for node in tensors if not is_view(node))
         and copied <= _INPUT_BYTES_A_NODE * len(nodes)
     )
 
 
 def allow_replay(graph: Graph) -> int:
-    """Mark a lowered graph if enough of it runs on kernels. Torch's own operators gain nothing."""
+    """Mark a lowered graph if it would gain. Kernels and views do, and torch's other operators lose a little."""
     fixed = weights_only(graph)
-    nodes = [node for node in graph.nodes if node.op == "call_function" and node not in fixed and not is_view(node)]
+    nodes = [node for node in graph.nodes if node.op == "call_function" and node not in fixed]
     kernels = list(filter(_is_kernel, nodes))
-    if not kernels or sum(node.target is not operator.getitem for node in nodes) > 3 * len(kernels):
+    free = sum(is_view(node) or node.target is operator.getitem for node in nodes)
+    if not kernels or 4 * len(kernels) + 2 * free < len(nodes):
         return 0
     kernels[0].meta[_ALLOWED] = True
     return 1
@@ -73,46 +77,65 @@ def suits_replay(graph: Graph) -> bool:
     return not any(is_computed(node) for node in weights_only(graph) if is_tensor(node)) and is_brief(graph)
 
 
+def calls_engines(graph: Graph) -> bool:
+    return any(hasattr(node.target, "engine") for node in graph.nodes)
+
+
 def _is_kernel(node: Node) -> bool:
-    """A kernel that keeps something between calls says so, with a `keeps` attribute."""
-    return getattr(node.target, "__module__", "").startswith(_KERNELS) and not hasattr(node.target, "keeps")
+    return getattr(node.target, "__module__", "").startswith(_KERNELS)
+
+
+def _is_called_whole(target: Any) -> bool:
+    """Tell a guard, or the engine of a loop's step. A replay calls them as they are."""
+    return target is guard or hasattr(target, "engine")
 
 
 def _is_repeatable(node: Node) -> bool:
     if node.op == "placeholder":
         return source(node) != "size"
     is_aten = hasattr(node.target, "overloadpacket") and not is_foreign(node) and not has_effect(node)
-    return is_aten or node.target is operator.getitem or _is_kernel(node)
+    return is_aten or node.target is operator.getitem or _is_kernel(node) or _is_called_whole(node.target)
 
 
 class Replayed:
     """An engine. While one thread replays it, others run the plain one."""
 
-    def __init__(self, engine: Engine, constants: Sequence[Tensor], is_wanted: Callable[[], bool]) -> None:
-        self._engine, self._constants, self._is_wanted = engine, constants, is_wanted
+    def __init__(self, plain: Engine, function: Function, job: Job) -> None:
+        """`plain` runs `function` on the job's constants."""
+        self._plain, self._constants = plain, list(job.constants.values())
+        self._function, self._bind = function, partial(bind_constants, graph=job.graph, constants=job.constants)
         self._lock, self._calls = threading.Lock(), 0
         self._tape: _Tape | None = None
         self._conditions: Any = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if not (self._is_wanted() and self._lock.acquire(blocking=False)):
-            return self._engine(*inputs)
+        if spots.are_wanted() or not self._lock.acquire(blocking=False):
+            return self._plain(*inputs)
         try:
             # A weight can move and keep its values, as in `share_memory_`.
             conditions = torch.get_num_threads(), *map(storage_address, self._constants)
             if conditions != self._conditions:
                 self._conditions, self._tape, self._calls = conditions, None, 0
-            self._calls += 1
-            if self._tape:
+            if self._tape and self._tape.is_checked:
                 return self._tape.replay(inputs)
-            if self._calls != RECORDED_CALL:
-                return self._engine(*inputs)
-            tape = _Tape()
-            results = tape.record(self._engine, inputs)
-            self._tape = tape if tape.is_whole and tape.gives(results, inputs) else None
+            results = self._prepare(inputs)
+            self._calls += 1
             return results
         finally:
             self._lock.release()
+
+    def _prepare(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One call records, and the next compares the replay with the plain engine, bit for bit."""
+        if self._calls == PLAIN_CALLS:
+            tape = _Tape()
+            results = tape.record(self._bind(with_callees(self._function, tape.callee)), inputs)
+            self._tape = tape if tape.is_whole else None
+            return results
+        results = self._plain(*inputs)
+        if self._tape and not self._tape.check(inputs, results):
+            logging.getLogger("stepfold").warning("A replay differs from its engine, which goes on without it.")
+            self._tape = None
+        return results
 
 
 class _Tape(TorchDispatchMode):
@@ -124,6 +147,7 @@ class _Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.is_whole = True  # No value was read on the host.
+        self.is_checked = False
         self._blocks: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []  # as handed out, and its twin
         self._twins: dict[int, torch.UntypedStorage] = {}
         self._events: list[Any] = []
@@ -148,34 +172,49 @@ class _Tape(TorchDispatchMode):
             step()
         return [item.clone() for item in self._outputs]
 
-    def gives(self, expected: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    def check(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
         """Replay on spoilt memory, where anything that the tape has missed would show."""
         for block, _ in self._blocks:
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(block).fill_(0xFF)
-        if not (same := list(map(digest, self.replay(inputs))) == list(map(digest, expected))):
-            logging.getLogger("stepfold").warning("A replay differs from its engine, which goes on without it.")
-        return same
+        self.is_checked = list(map(digest, self.replay(inputs))) == list(map(digest, expected))
+        return self.is_checked
+
+    def callee(self, target: Any) -> Any:
+        def whole(*args: Any) -> Any:
+            with _disable_current_modes(), launch.recorded(None):
+                return self._keep(partial(target, *self._twinned(args)), target(*args))
+
+        return whole if _is_called_whole(target) else target
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if op.is_view and isinstance(result, Tensor) and is_alias(result, args[0]):
+            return result
         made = result if isinstance(result, list | tuple) else [result]
-        given = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
         if not all(isinstance(item, Tensor) for item in made) or torch.Tag.inplace_view in op.tags:
             self.is_whole = False
             return result
-        if not schema(op).is_mutable and (views := [aliases(item, given) for item in made]) and any(views):
+        if "empty" in op.overloadpacket.__name__:
+            return self._place(result)
+        given = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        if not schema(op).is_mutable and any(views := [aliases(item, given) for item in made]):
             self.is_whole &= all(views)
             return result
         call = partial(op, *self._twinned(args), **self._twinned(kwargs or {}))
-        if schema(op).is_mutable:
+        if not schema(op).is_mutable:
+            return self._keep(call, result)
+        self._events.append(call)
+        return result
+
+    def _keep(self, call: Callable[[], Any], result: Any) -> Any:
+        """Put a call on the tape, and move what it has given into the tape's memory."""
+        if result is None:
             self._events.append(call)
-            return result
-        places = [self._place(item) for item in made]
-        if "empty" not in op.overloadpacket.__name__:
-            for place, item in zip(places, made, strict=True):
-                place.copy_(item)
-            self._events.append(partial(_copy_many if made is result else _copy_one, call, *self._twinned(places)))
-        return type(result)(places) if made is result else places[0]
+            return None
+        many = isinstance(result, list | tuple)
+        places = [self._place(item).copy_(item) for item in (result if many else [result])]
+        self._events.append(partial(_copy_many if many else _copy_one, call, *self._twinned(places)))
+        return type(result)(places) if many else places[0]
 
     def _place(self, like: Tensor) -> Tensor:
         """Return an uninitialised tensor with the same order in memory, in the smallest free block that fits."""

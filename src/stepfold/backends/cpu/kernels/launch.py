@@ -73,8 +73,8 @@ _recording: ContextVar[list[Any] | None] = ContextVar("stepfold_launches", defau
 
 
 @contextlib.contextmanager
-def recorded(launches: list[Any]) -> Iterator[None]:
-    """Append each `Launch` of this block to a list."""
+def recorded(launches: list[Any] | None) -> Iterator[None]:
+    """Append each `Launch` of this block to a list, or to none."""
     token = _recording.set(launches)
     try:
         yield

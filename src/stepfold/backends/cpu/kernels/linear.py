@@ -47,9 +47,6 @@ def pack_once(matrix: Tensor) -> Tensor:
     return packed  # type: ignore[no-any-return]
 
 
-pack_once.keeps = True  # type: ignore[attr-defined]
-
-
 def suits_strassen(rows: int, depth: int, width: int, span: int = LANES) -> bool:
     """Tell whether a product is large enough in every direction for the sums to cost less than they save."""
     return rows >= 192 and depth >= 512 and width >= 512 and depth % (2 * span) == 0 and width % (2 * PANEL) == 0

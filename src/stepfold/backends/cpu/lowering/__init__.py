@@ -15,7 +15,7 @@ from stepfold.backends.cpu.lowering.video import lower_video_convolutions
 from stepfold.backends.cpu.lowering.video_layout import keep_channels_last
 from stepfold.backends.cpu.lowering.video_norms import activate_group_norms, lower_video_norms
 from stepfold.backends.cpu.lowering.windows import patches_as_linear, read_windows_in_place, sequences_as_linear
-from stepfold.backends.cpu.replay import allow_replay, is_brief
+from stepfold.backends.cpu.replay import allow_replay, calls_engines, is_brief
 from stepfold.graph.cost import flops
 from stepfold.passes import Rewrites
 from stepfold.passes.projections import fuse_projections
@@ -29,14 +29,14 @@ _FUSED_OPERATIONS = 3
 
 
 def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
-    if sum(map(flops, graph.nodes)) < MIN_FLOPS:
+    if sum(map(flops, graph.nodes)) < MIN_FLOPS and not calls_engines(graph):
         return
     layers: list[Layer] = []
     replayed = "replay" not in rewrites.skip and is_brief(graph)
     least = MIN_REPLAYED_FLOPS if replayed else MIN_FLOPS
     if "linear" not in rewrites.skip:
         rewrites.apply("convolution", sequences_as_linear, graph, least, rewrites.budget)
-        rewrites.apply("convolution", patches_as_linear, graph, MIN_FLOPS)
+        rewrites.apply("convolution", patches_as_linear, graph, least)
     # Joined weights differ from size to size, and gain less than most other uses of memory.
     if rewrites.budget >= _FUSED_SHARE * Part("step", graph).weight_bytes:
         rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)

@@ -33,6 +33,7 @@ from stepfold.backends.cpu.lowering.layers import (
     round_up,
     trimmed,
 )
+from stepfold.backends.cpu.replay import LARGEST_BYTES
 from stepfold.graph import arguments, aten, calls, emit, source, spec, substitute
 from stepfold.graph.cost import flops
 from stepfold.graph.packed import unpack
@@ -122,7 +123,7 @@ def lower_kept_products(graph: Graph) -> int:
             matrix.op != "placeholder"
             or source(matrix) != "value"
             or not is_static(x, matrix)
-            or flops(node) < MIN_FLOPS
+            or spec(matrix).nbytes <= LARGEST_BYTES  # In a replay's memory, it would keep its identity and change.
         ):
             continue
         *batch, inputs, outputs = (1, *spec(matrix).shape)
