@@ -32,6 +32,7 @@ from stepfold.runtime.install import title
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.router import Attempt, Router
 from stepfold.runtime.stage import Stage
+from stepfold.runtime.ways import Ways
 
 # Other backends have streams of their own, and keep a copy of the weights for each engine.
 _BACKENDS = ("auto", "torch", "inductor")
@@ -71,11 +72,15 @@ def loops(name: str, module: nn.Module, options: Options) -> dict[str, type[Stag
 class Loop(Stage):
     """It passes its calls on until a survey has `found` that it runs the loop."""
 
-    __slots__ = ("_surveyed", "found")
+    __slots__ = ("_surveyed", "callers", "found", "ways")
+    exports_whole = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.found = self._surveyed = False
+        # For `export`: the methods that last led to this loop, the innermost first, and each one's own such calls.
+        self.callers: list[Loop] = []
+        self.ways: Ways | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or torch_private.frame_compiler() is not None:
@@ -89,7 +94,8 @@ class Loop(Stage):
             if self.found:  # Whatever is outside it is no loop, and has layers of its own only by the way.
                 context.survey = None
                 if survey:
-                    survey.meet_loop()
+                    survey.meet_loop(self)
+                    self.callers = []
                 return self._answer(args, kwargs)
             context.survey = survey or Survey(not self._surveyed)
             return self._visit(context.survey, args, kwargs)
@@ -112,15 +118,17 @@ class Loop(Stage):
                     rewind()
 
     def _visit(self, survey: Survey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        visit = survey.enter(self, args, kwargs)
+        visit = survey.enter(self, args, kwargs, bool(self.ways))
         try:
             value = self.original(*args, **kwargs)
         finally:
             survey.leave()
+        if len(visit.loops) == 1:  # With more, it is an episode.
+            _note_caller(visit, visit.loops[0])
         if not survey.visits and visit.layers:
             self._surveyed = True
             if visit.repeats and not survey.has_found:
-                _promote(visit.innermost())
+                _promote(visit)
             else:
                 survey.note_withheld()
         return value
@@ -129,8 +137,7 @@ class Loop(Stage):
         """A loop that its caller runs again is a whole chunk, and the caller an episode."""
         earlier = next((visit for visit in survey.visits[-1].inner if visit.stage is self and visit.repeats), None)
         if earlier and earlier.is_long:
-            _promote(earlier.innermost())
-            survey.meet_loop()
+            survey.meet_loop(_promote(earlier))
 
     def _count_refusal(self, refusal: Refusal) -> None:
         """The submodules take over, and each warns for itself if it cannot have an engine either."""
@@ -143,11 +150,24 @@ class Loop(Stage):
         return False
 
 
-def _promote(visit: Visit) -> None:
+def _promote(visit: Visit) -> Loop:
+    """Make a stage of the innermost method that holds all the layers. Queues of observations and actions lie outside."""
+    if inner := visit.sole_inner():
+        _note_caller(visit, loop := _promote(inner))
+        return loop
     stage: Any = visit.stage
     stage.found = True
     if visit.call:  # `export` needs an example.
         stage.routing().ways.add(visit.call)
+    return stage
+
+
+def _note_caller(visit: Visit, loop: Any) -> None:
+    stage: Any = visit.stage
+    stage.ways = stage.ways or Ways()
+    if visit.call:
+        stage.ways.add(visit.call)
+        loop.callers.append(stage)
 
 
 class _AsWritten(Exception):
@@ -158,6 +178,7 @@ class _Adapted(Loop):
     """NitroGen's loops, which are recorded with a stand-in for one method. See `nitrogen`."""
 
     __slots__ = ("_reads_more",)
+    exports_whole = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -23,6 +23,7 @@ class Visit:
     call: Call | None  # its arguments, if it may be the first that the stage hears of
     layers: Counter[Stage] = field(default_factory=Counter)
     inner: list["Visit"] = field(default_factory=list)  # those of other methods that called any layer
+    loops: list[Stage] = field(default_factory=list)  # the first two that were called as stages
 
     @property
     def repeats(self) -> bool:
@@ -33,10 +34,9 @@ class Visit:
         """Tell it from one step with guidance."""
         return max(self.layers.values(), default=0) > LOOP_CALLS
 
-    def innermost(self) -> "Visit":
-        """Return the innermost call that holds all the layers. Queues of observations and actions lie outside it."""
-        whole = len(self.inner) == 1 and self.inner[0].layers == self.layers
-        return self.inner[0].innermost() if whole else self
+    def sole_inner(self) -> "Visit | None":
+        """Return the call inside this one that holds all its layers, if there is one."""
+        return self.inner[0] if len(self.inner) == 1 and self.inner[0].layers == self.layers else None
 
 
 class Survey:
@@ -48,8 +48,8 @@ class Survey:
         self._withheld: list[tuple[Stage, Call | None]] = []  # the layers' first calls
         self._patient, self._start = first, now()
 
-    def enter(self, stage: Stage, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
-        self.visits.append(visit := Visit(stage, _describe(args, kwargs) if self._patient else None))
+    def enter(self, stage: Stage, args: tuple[Any, ...], kwargs: dict[str, Any], describe: bool) -> Visit:
+        self.visits.append(visit := Visit(stage, _describe(args, kwargs) if describe or self._patient else None))
         return visit
 
     def leave(self) -> None:
@@ -58,8 +58,10 @@ class Survey:
             self.visits[-1].layers += visit.layers
             self.visits[-1].inner += [visit] if len(self.visits[-1].inner) < _MAX_WITHHELD else []
 
-    def meet_loop(self) -> None:
+    def meet_loop(self, loop: Stage) -> None:
         self._patient, self.has_found = False, True
+        for visit in self.visits:
+            visit.loops[1:] = [loop]
 
     def note_withheld(self) -> None:
         """There was no loop, so the layers are the stages, and `export` needs to know how they were called."""
