@@ -1,12 +1,14 @@
-"""The kernels for packed weights compile for each generation of card, and fit its shared memory. This needs no GPU."""
+"""Without a GPU: every kernel compiles for each generation of card and fits its shared memory, and its numbers hold."""
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import packing
 import pytest
 import torch
+from helpers import python
 
 if os.environ.get("TRITON_INTERPRET"):
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
@@ -17,33 +19,84 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from stepfold.backends import aten, cuda
-from stepfold.backends.cuda.kernels import packed
+from stepfold.backends.cuda.kernels import attention, convolution, group_norm, linear, packed, rows
 from stepfold.graph import Spec, add_placeholder, emit, results
 from stepfold.graph.layouts import LAYOUTS
 from stepfold.graph.packed import unpack
 from stepfold.passes import Rewrites
 
-pytestmark = pytest.mark.slow
-SHARED_KIB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+AMPERE_ON = list(SHARED_KIB)[1:]
 
 
-@pytest.fixture(params=SHARED_KIB)
+def cards(numbers, quick=()):
+    values = [number if number in quick else pytest.param(number, marks=pytest.mark.slow) for number in numbers]
+    return pytest.mark.parametrize("compiled", values, indirect=True)
+
+
+@pytest.fixture
 def compiled(request, monkeypatch):
     """Compile each kernel in place of its launch, for a card that is not there."""
-    made, card = [], Mock()
+    made, card, shared = [], Mock(), 1024 * SHARED_KIB[request.param]
     card.get_current_device.return_value = request.param
     card.get_current_target.return_value = GPUTarget("cuda", request.param, 32)
 
     def build(kernel, grid, *args, **options):
         made.append(kernel.warmup(*args, grid=grid, **options))
-        assert made[-1].metadata.shared <= 1024 * SHARED_KIB[request.param]
+        assert made[-1].metadata.shared <= shared
+
+    def run_each(problem, device, candidates):
+        return [run() for name, run in candidates.items() if name.startswith("triton")][-1]
 
     monkeypatch.setattr(driver, "_active", card)
-    monkeypatch.setattr(packed, "launch", build)
-    monkeypatch.setattr(packed, "summed", lambda *args: None)
+    monkeypatch.setattr(linear, "_shared_bytes", lambda device: shared)
+    for module in (attention, convolution, group_norm, linear, packed, rows):
+        monkeypatch.setattr(module, "launch", build)
+    for module in (attention, linear):
+        monkeypatch.setattr(module, "fastest", run_each)
     return made
 
 
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+@cards(AMPERE_ON, quick=[120])
+@pytest.mark.parametrize("gate", [None, pytest.param(0, marks=pytest.mark.slow)])
+def test_each_linear_tile_fits(compiled, gate):
+    for height in (512, 64):
+        linear.activated_linear(zeros(height, 512), zeros(512, 512), zeros(512), "gelu_tanh", gate)
+    assert len(compiled) >= 2
+
+
+@cards(AMPERE_ON, quick=[86])
+@pytest.mark.parametrize("width", [pytest.param(64, marks=pytest.mark.slow), 128])
+def test_each_attention_tile_fits(compiled, width):
+    query, key = zeros(1, 2, 512, width), zeros(1, 2, 256, width)
+    attention.attend(query, key, key, 0.1, True)
+    attention.attend(query, key[:, :, :64], key[:, :, :64], 0.1, False)
+    assert len(compiled) == 4
+
+
+@cards(AMPERE_ON, quick=[80])
+def test_norms_and_windows_compile(compiled):
+    for side in (8, 64):
+        group_norm.group_affine(zeros(1, 64, side, side), 2, zeros(64), zeros(64), 1e-5, zeros(64, 1, 1))
+    convolution.patches(zeros(1, 64, 8, 8), 1, 8, 8)
+    x = zeros(4, 16384)
+    rows.fused(("y0 = layer_norm(x0, inside, width, 1e-5)",), x.shape, 1, [(x.shape, x.dtype)], x)
+    assert len(compiled) == 5
+
+
+@cards([89], quick=[89])
+def test_offsets_into_a_long_video_have_64_bits(compiled):
+    x = torch.empty(1, 128, 33, 720, 1280, dtype=torch.bfloat16, device="meta")
+    rows.apply(("y0 = x0 / row_sum(x0, inside)",), [x], [x], x.shape, 1)
+    products = [line for line in compiled[0].asm["ttir"].splitlines() if "arith.muli" in line]
+    assert products and not any("xi32>" in line for line in products)
+
+
+@cards(SHARED_KIB)
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_each_format_compiles(kind, compiled):
     weight = packing.packed(kind, 64, 512, torch.bfloat16)
@@ -52,13 +105,23 @@ def test_each_format_compiles(kind, compiled):
     assert len(compiled) == 2
 
 
+@cards(SHARED_KIB)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("tile", [tile for tiles in packed._TILES.values() for tile in tiles], ids=str)
-def test_each_tile_fits(tile, dtype, compiled):
+def test_each_packed_tile_fits(tile, dtype, compiled):
     x, bias = torch.zeros(3, 512, dtype=dtype), torch.zeros(64, dtype=dtype)
     ending = ("gelu_tanh", 0) if tile[-1] == 1 else (None, None)
     packed._together(x, packing.packed("Q5_K", 64, 512)[:-1], bias, *ending, *tile)
-    assert len(compiled) == 1
+    assert len(compiled) == 1 + (tile[-1] > 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU")
+@pytest.mark.parametrize(
+    "which", ["not (float16 and weight)", pytest.param("float16 and weight", marks=pytest.mark.slow)]
+)
+def test_the_kernels_in_the_interpreter(which):
+    arguments = ["-q", "-k", which, str(Path(__file__).with_name("test_gpu_kernels.py"))]
+    assert " passed" in python(f"import sys, pytest; sys.exit(pytest.main({arguments}))", TRITON_INTERPRET="1")
 
 
 @pytest.mark.parametrize(("card", "lowered"), [((7, 0), False), ((7, 5), True), ((8, 6), True)])

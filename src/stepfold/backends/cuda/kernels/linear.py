@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """Half-precision linear layers, where cuBLAS alone may not be the fastest."""
 
+import math
 from functools import partial
 
 import torch
@@ -32,7 +33,8 @@ def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, 
             torch._addmm_activation, bias, flat, weight.t(), use_gelu=kind != "relu"
         )
     for tile in _LARGE_TILES if len(flat) > 256 else _SMALL_TILES:
-        candidates[f"triton {tile}"] = partial(_together, *layer, *tile)
+        if _bytes_staged(*tile) <= _shared_bytes(x.device):
+            candidates[f"triton {tile}"] = partial(_together, *layer, *tile)
     problem = flat.shape, weight.shape, x.dtype, bias is None, kind, gate
     return fastest(problem, x.device, candidates).unflatten(0, x.shape[:-1])
 
@@ -46,6 +48,16 @@ def deep_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[-1] % (8 * pieces) == 0:
             candidates[f"{pieces} pieces"] = partial(_in_pieces, flat, weight, bias, pieces)
     return fastest((flat.shape, weight.shape, x.dtype), x.device, candidates).unflatten(0, x.shape[:-1])
+
+
+def _bytes_staged(height: int, width: int, warps: int, stages: int, stays: bool) -> int:
+    """A program that stays writes one tile's result from shared memory while it fetches the next one's operands."""
+    return 2 * (stages * _DEPTH * (height + width) + stays * height * width)
+
+
+def _shared_bytes(device: torch.device) -> float:
+    """Triton's interpreter, on the CPU, has no limit."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else math.inf
 
 
 def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
