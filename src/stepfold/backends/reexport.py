@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from stepfold.backends.onnx_types import BF16_OPSET, widen_bf16
 from stepfold.backends.profiles import Profile
-from stepfold.backends.tracing import export_function, tracing
+from stepfold.backends.tracing import export_function, export_onnx, tracing
 from stepfold.errors import StageError
 from stepfold.graph import is_random, is_tensor, placeholders, spec, to_function
 from stepfold.passes import Rewrites
@@ -68,8 +68,7 @@ def to_onnx(
     opset = BF16_OPSET if has_bf16 else OPSET
     with tracing():
         # The full optimiser takes `x + 1e-15` for `x`. The runtimes optimise as they load.
-        exported = torch.onnx.export(program, input_names=names, opset_version=opset, optimize=False, verbose=False)
-        assert exported is not None
+        exported = export_onnx(program, input_names=names, opset_version=opset, optimize=False)
         # TensorRT wants axes and shapes as constants. The weights are inputs, so none of them is folded.
         # Without inferred types, casts that do nothing remain, and keep the runtimes from fusing across them.
         optimizer.fold_constants(exported.model, onnx_shape_inference=True)

@@ -21,6 +21,7 @@ from stepfold.base.machine import fork_safe_lock
 LOCK = fork_safe_lock()
 # For the thread that is tracing, the calls that put the process back as it was. Each can safely be made twice.
 _resets: dict[int, list[Callable[[], None]]] = {}
+_translations: dict[str, Any] = {}
 
 
 class _Function(nn.Module):
@@ -98,6 +99,32 @@ def export_function(
         return torch.export.export(
             _Function(function), tuple(examples), dynamic_shapes=(shapes,) if any(shapes) else None, strict=False
         )
+
+
+def export_onnx(program: torch.export.ExportedProgram, **settings: Any) -> torch.onnx.ONNXProgram:
+    """Call torch's exporter, which left alone spends a second on the same chores for every graph."""
+    with tracing():
+        # The table lasts as long as the process. Other libraries can add operations between two exports.
+        for (owner, name), results in zip(torch_private.onnx_exporter_chores(), (_translations, {}), strict=True):
+            if name in vars(owner):
+                _replace(partial(vars(owner).get, name), partial(setattr, owner, name), partial(_once, results))
+        exported = torch.onnx.export(program, verbose=False, **settings)
+    assert exported is not None
+    return exported
+
+
+def _once(results: dict[str, Any], original: Any) -> Any:
+    """Wrap a function or a class method so that the tracing thread gets its earlier result."""
+    function = getattr(original, "__func__", original)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not _is_tracing():
+            return function(*args, **kwargs)
+        if (key := repr((args, kwargs))) not in results:
+            results[key] = function(*args, **kwargs)
+        return results[key]
+
+    return call if function is original else classmethod(call)
 
 
 def _is_tracing() -> bool:

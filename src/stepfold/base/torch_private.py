@@ -94,6 +94,14 @@ def export_switch_resets() -> list[Callable[[], None]]:
     ]
 
 
+def onnx_exporter_chores() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """Return the owner and name of what builds the table of translations, and of what lists composite operations."""
+    from torch._export import utils
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return (ONNXRegistry, "from_torchlib"), (utils, "_materialize_cpp_cia_ops")
+
+
 def mode_reset() -> Callable[[], None]:
     """Return a call that leaves the modes which this thread enters from now on, such as that of fake tensors."""
     unset = [key for key in _C._TorchDispatchModeKey.__members__.values() if _C._get_dispatch_mode(key) is None]

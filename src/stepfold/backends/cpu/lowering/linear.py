@@ -22,7 +22,6 @@ from stepfold.backends.cpu.kernels.simd import LANES, PANEL
 from stepfold.backends.cpu.lowering.halves import as_stored, is_widening
 from stepfold.backends.cpu.lowering.layers import (
     BYTE,
-    MIN_FLOPS,
     Form,
     Layer,
     dense,
