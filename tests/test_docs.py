@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import diffusers
 import pytest
+import torch
 from fake_nitrogen import NitroGen, inputs
 from helpers import ROOT
 from more_pipelines import lora
@@ -53,6 +54,29 @@ def readers_policies():
     return {"session": session, "policy": policy, "frame": inputs(1)}
 
 
+class Robot(torch.nn.Module):
+    """Has LeRobot's interface."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.denoiser = torch.nn.Linear(6, 6), torch.nn.Linear(6, 6)
+
+    def predict_action_chunk(self, batch):
+        seen, actions = self.encoder(batch["observation.state"]), torch.randn(1, 4, 6)
+        for _ in range(4):
+            actions = actions - self.denoiser(actions + seen)
+        return actions
+
+    def reset(self):
+        pass
+
+
+READERS = {
+    "policies": readers_policies,
+    "lerobot": lambda: {"policy": Robot().eval(), "batch": {"observation.state": torch.randn(1, 6)}},
+}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -60,7 +84,7 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setattr(diffusers.StableDiffusionPipeline, "from_pretrained", tiny_sd)
     monkeypatch.setattr(backends, "_registered", {})
     monkeypatch.setattr(planning, "_SAMPLES", 3)
-    names, calls = {"__name__": "example"} | (readers_policies() if page.stem == "policies" else {}), []
+    names, calls = {"__name__": "example"} | READERS.get(page.stem, dict)(), []
     count = Stage._count_run
     monkeypatch.setattr(Stage, "_count_run", lambda *args: calls.append(count(*args)))
     for code in examples(page):

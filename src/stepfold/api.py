@@ -16,7 +16,7 @@ from stepfold.base.options import Options, Runtime
 from stepfold.errors import UsageError
 from stepfold.lossy import planning
 from stepfold.passes import OPTIONAL
-from stepfold.policies.loop import by_submodule, loop_methods, loops
+from stepfold.policies.loop import loop_methods, loops
 from stepfold.reports import Report
 from stepfold.runtime import install
 from stepfold.runtime.stage import Stage
@@ -124,18 +124,24 @@ def restore[T](target: T) -> T:
 
 
 def export(
-    target: Any, directory: str | os.PathLike[str], *, format: str = "onnx", dynamic: bool = False
+    target: Any,
+    directory: str | os.PathLike[str],
+    *,
+    format: str = "onnx",
+    dynamic: bool = False,
+    whole_loop: bool | None = None,
 ) -> list[Path]:
     """Write each stage that has been called as `<stage name>.onnx` or `.plan`, with its weights, and return the paths.
 
     Sizes that have varied between calls are left free. `dynamic` frees every size that the model allows. Calls that
     one file cannot serve get further files, `<stage name>-2.onnx` and so on, among which `load` chooses.
+
+    A policy becomes one file, from observation and noise to actions, if it can; otherwise its submodules are written.
+    `whole_loop` insists on the one or the other.
     """
     from stepfold.files.export import export_stages
 
-    # A file cannot draw from torch's random stream, so a whole loop is written as its submodules.
-    with by_submodule([stage for _, stage in install.stages(target)]):
-        return export_stages(target, Path(directory).expanduser(), format, dynamic)
+    return export_stages(target, Path(directory).expanduser(), format, dynamic, whole_loop)
 
 
 def load(

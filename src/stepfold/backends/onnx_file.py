@@ -1,6 +1,7 @@
 """Put weights into an ONNX model that takes them as inputs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -42,14 +43,29 @@ def make_initializers(
             yield entry, dense
 
 
-def write_model(model: onnx.ModelProto, tensors: Mapping[str, Tensor], path: Path) -> None:
+@dataclass
+class Data:
+    """A file of weights, and where each begins. Models that share it give equal names to equal weights."""
+
+    path: Path
+    offsets: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def beside(cls, model: Path) -> "Data":
+        return cls(model.with_name(model.name + ".data"))
+
+
+def write_model(model: onnx.ModelProto, tensors: Mapping[str, Tensor], path: Path, shared: Data | None = None) -> None:
     """Write one file, or for a model too large for that, the file and `<its name>.data` beside it."""
-    data = path.with_name(path.name + ".data")
-    fits = sum(tensor.nbytes for tensor in tensors.values()) <= MAX_INLINE_MODEL
+    data = shared or Data.beside(path)
+    fits = not shared and sum(tensor.nbytes for tensor in tensors.values()) <= MAX_INLINE_MODEL
     for entry, tensor in make_initializers(model, tensors, float("inf") if fits else INLINE_BYTES):
-        with data.open("ab") as file:
-            file.write(bytes(-file.tell() % _PAGE))
-            for key, value in (("location", data.name), ("offset", file.tell()), ("length", tensor.nbytes)):
-                entry.external_data.add(key=key, value=str(value))
-            file.write(memory(tensor))
+        if entry.name not in data.offsets:
+            with data.path.open("ab") as file:
+                file.write(bytes(-file.tell() % _PAGE))
+                data.offsets[entry.name] = file.tell()
+                file.write(memory(tensor))
+        place = {"location": data.path.name, "offset": data.offsets[entry.name], "length": tensor.nbytes}
+        for key, value in place.items():
+            entry.external_data.add(key=key, value=str(value))
     path.write_bytes(model.SerializeToString())

@@ -27,7 +27,7 @@ def inner_types(path: Path) -> set[torch.dtype]:
     # Nodes are in order, so each is met after all that read it.
     for node in reversed([*model.graph.node, *(node for function in model.functions for node in function.node)]):
         if model.functions or not needed.isdisjoint(node.output):
-            for inner in _nodes([node]):
+            for inner in all_nodes([node]):
                 needed.update(inner.input)
                 numbers |= {item.i for item in inner.attribute if (inner.op_type, item.name) == ("Cast", "to")}
             numbers |= {tensor.data_type for tensor in _tensors([node])}
@@ -74,15 +74,15 @@ def _map(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if path.stat().st_size else b"")
 
 
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Yield these nodes, and those of their branches and loops."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from _nodes(inner for graph in (attribute.g, *attribute.graphs) for inner in graph.node)
+            yield from all_nodes(inner for graph in (attribute.g, *attribute.graphs) for inner in graph.node)
 
 
 def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in (attribute for node in _nodes(nodes) for attribute in node.attribute):
+    for attribute in (attribute for node in all_nodes(nodes) for attribute in node.attribute):
         yield from (attribute.t, *attribute.tensors)
         yield from (tensor for graph in (attribute.g, *attribute.graphs) for tensor in graph.initializer)

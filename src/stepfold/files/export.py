@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-import math
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,22 @@ from torch import Tensor
 from torch.fx import Graph
 
 from stepfold.backends.formats import probe_format
-from stepfold.backends.onnx_file import write_model
+from stepfold.backends.onnx_file import Data
 from stepfold.backends.profiles import Profile
-from stepfold.backends.reexport import lower_for_gpu, lower_for_onnx, shape_ranges, to_onnx
-from stepfold.backends.trt.builder import build_plan
-from stepfold.base.accuracy import check
+from stepfold.backends.reexport import shape_ranges, to_onnx
 from stepfold.base.calls import Call, Result
 from stepfold.base.libraries import execution_device
 from stepfold.base.progress import announce
 from stepfold.base.tensors import text_digest
 from stepfold.base.torch_private import without_autocast
-from stepfold.engines.fold import Folded, Weight
 from stepfold.errors import StageError, UsageError, summarise
 from stepfold.files import manifest
 from stepfold.files.coverage import Traced, calls_to_write, cover
-from stepfold.files.exportable import Example
-from stepfold.files.module import open_runner
 from stepfold.files.naming import result_names
-from stepfold.files.trace import Trace, call_values
+from stepfold.files.onnx_loop import to_model
+from stepfold.files.trace import Trace, call_values, limit_of
+from stepfold.files.whole import Policy, record_policy
+from stepfold.files.writing import Writer
 from stepfold.graph import (
     Spec,
     add_placeholder,
@@ -47,29 +46,73 @@ from stepfold.graph import (
     spec,
     substitute,
 )
+from stepfold.graph.bodies import bodies
 from stepfold.passes import Rewrites
 from stepfold.passes.portable import rewrite
+from stepfold.policies.loop import Loop, by_submodule
 from stepfold.runtime import install
 from stepfold.runtime.context import standing_aside
 from stepfold.runtime.stage import Stage
-from stepfold.weights.dense import Weights
 
 SUFFIXES = {"onnx": ".onnx", "tensorrt": ".plan"}
 
+Policies = Mapping[str, Policy]  # by the name of the method that is written
 
-def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> list[Path]:
+
+def export_stages(target: Any, directory: Path, format: str, dynamic: bool, whole_loop: bool | None) -> list[Path]:
     if format not in SUFFIXES:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
-    stages, calls = dict(install.stages(target)), {}
+    if whole_loop and dynamic:
+        raise UsageError("a whole policy is written for the sizes that it has had; leave out dynamic=True")
+    paths, stages = {module: path for path, module in install.modules(target)}, dict(install.stages(target))
+    policies = {} if dynamic or whole_loop is False else _record_policies(stages, paths, format, bool(whole_loop))
+    others = {name: stage for name, stage in stages.items() if not any(x.holds(stage) for x in policies.values())}
+    with by_submodule(list(others.values())):
+        return _write_folder(others, policies, paths, directory, format, dynamic)
+
+
+def _record_policies(stages: Mapping[str, Stage], paths: Mapping[Any, str], format: str, insists: bool) -> Policies:
+    names, policies = {stage: name for name, stage in stages.items()}, {}
+    for name, loop in stages.items():
+        if not (isinstance(loop, Loop) and loop.router and any(loop.router.ways) and (insists or loop.exports_whole)):
+            continue
+        probe_format(format, execution_device(loop.module), loop.options.runtime)
+        try:
+            with announce(f"{name}: recording", loop.options.progress), _exporting(loop):
+                policy = record_policy(loop, paths)
+        except StageError as error:
+            if insists:
+                raise
+            reason = summarise(error.__cause__ or error)
+            warnings.warn(f"{name} is written as its submodules, and not whole: {reason}", stacklevel=4)
+        else:
+            policies[names[policy.stage]] = policy
+    if insists and not policies:
+        raise UsageError("no sampling loop has run as one stage; run one request first, or leave out whole_loop=True")
+    return policies
+
+
+def _write_folder(
+    stages: Mapping[str, Stage],
+    policies: Policies,
+    paths: Mapping[Any, str],
+    directory: Path,
+    format: str,
+    dynamic: bool,
+) -> list[Path]:
+    def files(name: str) -> Iterator[Path]:
+        stems = (stem for i in itertools.count(2) if (stem := f"{name}-{i}") not in stages)
+        return (Path(staging, x.replace(os.sep, "_") + SUFFIXES[format]) for x in itertools.chain([name], stems))
+
+    calls = {}
     for name, stage in stages.items():
         if stage.router:
             with _exporting(stage):
                 calls[name] = calls_to_write(stage, stage.router.ways)
-    if not any(calls.values()):
+    if not (policies or any(calls.values())):
         raise UsageError("no stage has been called; accelerate the model and run one request before exporting it")
     for name in filter(calls.get, calls):
         probe_format(format, execution_device(stages[name].module), stages[name].options.runtime)
-    paths = {module: path for path, module in install.modules(target)}
     try:
         directory.mkdir(parents=True, exist_ok=True)
         # Nothing in the folder is touched until every file has been written and checked.
@@ -78,13 +121,12 @@ def export_stages(target: Any, directory: Path, format: str, dynamic: bool) -> l
             for name in filter(calls.get, calls):  # Tracing is where a stage is refused, so it all comes first.
                 with announce(f"{name}: tracing", (stage := stages[name]).options.progress), _exporting(stage):
                     traces[name] = cover(stage, paths[stage.module], calls[name], dynamic)
+            for name, policy in policies.items():
+                with announce(f"{name}: exporting", policy.loop.options.progress), _exporting(policy.loop):
+                    entries[name] = _write_policy(policy, files(name))
             for name in list(traces):
-                stems = (stem for i in itertools.count(2) if (stem := f"{name}-{i}") not in stages)
-                files = (
-                    Path(staging, x.replace(os.sep, "_") + SUFFIXES[format]) for x in itertools.chain([name], stems)
-                )
                 with announce(f"{name}: exporting", (stage := stages[name]).options.progress), _exporting(stage):
-                    entries[name] = _write_stage(stage, traces.pop(name), files)
+                    entries[name] = _write_stage(stage, traces.pop(name), files(name))
             manifest.write(Path(staging), entries)
             for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == manifest.NAME):
                 path.replace(directory / path.name)
@@ -104,7 +146,8 @@ def _exporting(stage: Stage) -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # Exporters raise what they like.
-        remedy = "" if "; " in summarise(error) else "; change that, or restore its module to export the rest"
+        other = "pass whole_loop=False" if isinstance(stage, Loop) else "restore its module to export the rest"
+        remedy = "" if "; " in summarise(error) else f"; change that, or {other}"
         raise StageError(f"{stage.tally.name} cannot be exported: {summarise(error)}{remedy}") from error
 
 
@@ -144,37 +187,33 @@ def _arithmetic(traced: Traced) -> str:
 
 def _write_file(stage: Stage, traced: Traced, path: Path) -> list[str]:
     """Return the names of its outputs."""
-    runtime, device = stage.options.runtime, execution_device(stage.module)
     call, example, found, titles = traced.call, traced.example, traced.trace, traced.titles
     expected = dict(zip(result_names(example.result), example.result.tensors, strict=True))
-    graph, sizes, rewrites = _with_distinct_results(found.graph, example.result), found.sizes, Rewrites()
-    rewrite(graph, False, rewrites)
+    graph = _with_distinct_results(found.graph, example.result)
+    rewrite(graph, False, Rewrites())
     _read_sizes_from_inputs(graph, found, call)
-    if path.suffix == ".plan":
-        lower_for_gpu(graph, rewrites)
-    else:
-        lower_for_onnx(graph, device, rewrites)
-    folded = Folded(graph, _weights(graph, example), math.inf)
-    model = onnx.load_from_string(to_onnx(folded.graph, sizes, titles, list(expected)))
-    if path.suffix == ".plan":
-        ranges = shape_ranges(folded.graph, Profile.around(sizes, found.size_guards))
-        with tempfile.TemporaryDirectory() as folder:
-            write_model(model, folded.constants(), graph_file := Path(folder, "model.onnx"))
-            path.write_bytes(build_plan(graph_file, {titles[k]: v for k, v in ranges.items()}, (), device, runtime))
-    else:
-        write_model(model, folded.constants(), path)
-
-    if path.suffix == ".onnx" or device.type == "cuda":  # TensorRT-RTX builds without a GPU, but cannot run.
-        feeds = {titles[name]: value for name, value in call_values(call).items()}
-        runner = open_runner(path, device, "auto", runtime)
-        check(runner({port.name: feeds[port.name] for port in runner.inputs}), list(expected.values()), found.limit)
-    return [item.name for item in model.graph.output]
+    writer = Writer(stage, path, {titles[name]: value for name, value in call_values(call).items()}, expected)
+    folded = writer.fold(graph, example.weights)
+    model = onnx.load_from_string(to_onnx(folded.graph, found.sizes, titles, list(expected)))
+    ranges = shape_ranges(folded.graph, Profile.around(found.sizes, found.size_guards)) if writer.is_plan else {}
+    outputs = writer.save(model, folded.constants(), {titles[name]: sizes for name, sizes in ranges.items()})
+    writer.check(found.limit)
+    return outputs
 
 
-def _weights(graph: Graph, example: Example) -> dict[str, Weight]:
-    names = [str(node.target) for node in placeholders(graph) if source(node) == "weight"]
-    read = Weights([example.weights[int(name.removeprefix("weight_"))] for name in names])
-    return dict(zip(names, map(Weight, read.tensors, read.digests), strict=True))
+def _write_policy(policy: Policy, paths: Iterator[Path]) -> list[manifest.Entry]:
+    """Several ONNX files share one file of weights."""
+    entries, shared = [], None
+    for way, path in zip(policy.ways, paths, strict=False):
+        shared = shared or (Data.beside(path) if len(policy.ways) > 1 else None)
+        writer = Writer(policy.loop, path, way.feeds, way.expected)
+        limit = max(map(limit_of, [way.graph, *(body.graph for body in bodies(way.graph))]))
+        with without_autocast():
+            fold = partial(writer.fold, weights=way.weights)
+            outputs = writer.save(*to_model(way.graph, fold, way.titles, list(way.expected)), {}, shared)
+            writer.check(limit)
+        entries.append(replace(way.entry, file=path.name, outputs=outputs))
+    return entries
 
 
 def _with_distinct_results(graph: Graph, result: Result) -> Graph:

@@ -15,11 +15,14 @@ from torch import Tensor
 from stepfold.base.calls import Call, Result, clone_call
 from stepfold.base.machine import is_exhausted
 from stepfold.base.tensors import aliases
+from stepfold.capture.draws import bookmark
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.recording import Recording
 from stepfold.errors import StageError, StepfoldError, summarise
 from stepfold.files.state import Copier, State
 from stepfold.runtime.ways import arithmetic
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -83,14 +86,40 @@ def run_example(original: Callable[..., Any], call: Call) -> Example:
     return Example(copier, list(weights.values()), result, arithmetic(second.recording))
 
 
+def record_loop(original: Callable[..., Any], call: Call) -> tuple[Recorder, Result]:
+    """Record a sampling loop. It may draw, and may rebuild its state, if the next call is none the wiser."""
+    method = Copier(original).copy()
+    roots, rewind = [method, *call.objects], bookmark({_CPU, *(t.device for t in call.tensors)}, call.generators)
+
+    def run() -> tuple[_Strict, Result]:
+        """Each run gets the same noise, which the code may branch on."""
+        try:
+            return _record(method, call, True)
+        finally:
+            rewind()
+
+    with _undoing_draws(call):
+        first, _ = run()
+        contents = State(roots, first.profile).contents(False)
+        second, result = run()
+        # The first run may have filled caches.
+        if first.work != second.work and run()[0].work != second.work:
+            raise StageError("each call leaves something that the next one reads")
+        if second.profile.draws:
+            raise StageError(f"{second.profile.opaque}, and a file can hold only arithmetic on tensors")
+        if State(roots, first.profile).contents(False) != contents:
+            raise StageError("it changes its own state, or a global, at every call")
+    return second, result
+
+
 def _differs(method: Callable[..., Any], call: Call, earlier: _Strict) -> bool:
     """Tell whether the call has other operations or numbers when it is made again."""
     again, _ = _record(method, call)
     return again.work != earlier.work
 
 
-def _record(method: Callable[..., Any], call: Call) -> tuple[_Strict, Result]:
-    recorder = _Strict(call := clone_call(call))
+def _record(method: Callable[..., Any], call: Call, is_loop: bool = False) -> tuple[_Strict, Result]:
+    recorder = _Strict(call := clone_call(call), speculates=is_loop)
     with contextlib.suppress(_Stop):  # The recorder has the reason.
         try:
             value = recorder.run(method)
@@ -106,7 +135,7 @@ def _record(method: Callable[..., Any], call: Call) -> tuple[_Strict, Result]:
             recorder.work = recording.key, repr(recorder.values.scalars), *map(id, recorder.values.held)
     if reason := recorder.failure or recorder.fault:
         raise StageError(reason)
-    if recorder.draws:
+    if recorder.draws and not is_loop:
         raise StageError("it draws random numbers, and a file cannot use torch's random stream")
     return recorder, result
 

@@ -13,8 +13,8 @@ from stepfold.graph.expr import holds, names
 from stepfold.graph.serial import decode
 
 NAME = "stepfold.json"
-FORMAT = 2
-_SINCE_FORMAT_2 = ("types", "autocast")
+FORMAT = 3
+_SINCE_FORMAT = {"types": 2, "autocast": 2, "noise": 3, "assumes": 3}
 
 
 @dataclass
@@ -31,6 +31,13 @@ class Entry:
     outputs: list[str]
     types: dict[str, str] = field(default_factory=dict)  # as in `Arguments`
     autocast: dict[str, str] = field(default_factory=dict)
+    noise: dict[str, Any] = field(default_factory=dict)  # the inputs that stand for random draws; see `files.noise`
+    assumes: bool = False  # The file gives NaN for an observation that would take the code another way.
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        """All that may be given to the file, which takes only what it reads."""
+        return *self.shapes, *self.numbers, *self.noise
 
     def has_form(self, call: Arguments) -> bool:
         """Tell whether a call differs from this way in nothing but sizes and values."""
@@ -67,12 +74,14 @@ class Entry:
 
 
 def write(folder: Path, stages: Mapping[str, Sequence[Entry]]) -> None:
-    """Use format 1, which every release reads, where it can say all that matters."""
-    listed: dict[str, Any] = {name: list(map(asdict, entries)) for name, entries in stages.items()}
+    """Use the oldest format that can say all that matters. Every release reads format 1."""
     plain = all(len(entries) == 1 and not entries[0].autocast for entries in stages.values())
-    for name, (item, *_) in listed.items() if plain else ():
-        listed[name] = {key: value for key, value in item.items() if key not in _SINCE_FORMAT_2}
-    content = {"format": 1 if plain else FORMAT, "stepfold": __version__, "stages": listed}
+    loops = any(entry.noise or entry.assumes for entries in stages.values() for entry in entries)
+    format, listed = 3 if loops else 1 if plain else 2, dict[str, Any]()
+    for name, entries in stages.items():
+        items = [{k: v for k, v in asdict(entry).items() if _SINCE_FORMAT.get(k, 1) <= format} for entry in entries]
+        listed[name] = items[0] if format == 1 else items
+    content = {"format": format, "stepfold": __version__, "stages": listed}
     (folder / NAME).write_text(json.dumps(content, indent=1) + "\n", "utf-8")
 
 

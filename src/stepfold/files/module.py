@@ -92,6 +92,7 @@ class FileModule(nn.Module):
         self._ready = LRU[Any, bool](_MAX_SHAPES)  # calls that the runner can take just as they are
         self._recent: deque[Any] = deque([None] * 3, maxlen=3)
         self._repeat: tuple[tuple[str, ...], Shortcut] | None = None  # for the latest call to come twice running
+        self._assumes = bool(entry and entry.assumes)
         self.eval()
 
     def extra_repr(self) -> str:
@@ -136,7 +137,8 @@ class FileModule(nn.Module):
         key = _describe(given)
         outputs = self._run(given, key)
         (recent := self._recent).append((key, tuple(kwargs), torch.is_inference_mode_enabled()))
-        if recent[0] != recent[1] == recent[2] and self._ready.get(key) and len(given) == len(args) + len(kwargs):
+        repeats = recent[0] != recent[1] == recent[2] and not self._assumes  # A shortcut would not look for NaN.
+        if repeats and self._ready.get(key) and len(given) == len(args) + len(kwargs):
             shortcut = self._runner.shortcut(given, outputs) if hasattr(self._runner, "shortcut") else None
             self._repeat = (tuple(kwargs), shortcut) if shortcut else None
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -157,6 +159,15 @@ class FileModule(nn.Module):
         return self._run(given, _describe(given))
 
     def _run(self, given: Mapping[str, Any], key: Any) -> list[Tensor]:
+        outputs = self._compute(given, key)
+        if self._assumes and outputs[0].isnan().all():
+            raise UsageError(
+                f"{self.title} gives NaN: this observation is not finite, or takes the policy's code another way than "
+                "the exported one did; export it again after a call like this one"
+            )
+        return outputs
+
+    def _compute(self, given: Mapping[str, Any], key: Any) -> list[Tensor]:
         try:
             if self._ready.get(key):
                 return self._runner(given)
@@ -177,7 +188,7 @@ class FileModule(nn.Module):
 
     def _fit(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
         values = {**self.defaults, **{name: value for name, value in given.items() if value is not None}}
-        known = {*self._ports, *self.entry.shapes, *self.entry.numbers} if self.entry else self._ports.keys()
+        known = {*self._ports, *(self.entry.known if self.entry else ())}
         for name in values.keys() - known:
             raise self.unknown(name)
         if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values.values()):

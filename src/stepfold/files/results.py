@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from stepfold.base.calls import CONSTANTS, Call, Result, rebuild_result
+from stepfold.capture.draws import Draw
 from stepfold.errors import UsageError
 from stepfold.files.module import FileModule
 
@@ -27,6 +28,7 @@ class Form:
     # Objects that compute some of their tensors from others, as a distribution does: their arguments, by class.
     derived: dict[type, list[str]]
     is_sample: bool  # The file gives one sample in place of a distribution.
+    draws: Sequence[Draw] = ()  # that give the file its noise
 
     def fill(self, outputs: Sequence[Tensor], call: Call) -> Any:
         tensors: list[Any] = [outputs[x[0]].to(x[2], x[1]) if type(x) is tuple else x for x in self.sources]

@@ -27,6 +27,7 @@ from stepfold.files.binding import bind
 from stepfold.files.methods import Sentry, watched_methods
 from stepfold.files.module import FileModule
 from stepfold.files.naming import WRAPPING, Arguments, result_names, result_paths
+from stepfold.files.noise import noise_inputs
 from stepfold.files.results import Form, learn_form
 from stepfold.files.state import State
 from stepfold.runtime import install
@@ -131,14 +132,18 @@ class StandIn(Stage):
             context.inner[self] = context.inner.get(self, 0) + 1
         call, compares, casts = Call(args, kwargs), self.source.compare and not self._empty, autocasts()
         file, given, others = bind(self.source.files, Arguments(call, self._signature, casts), compares)
-        outputs = file.run(given)
+        plan = file.entry.noise if file.entry else {}
+        outputs = [] if plan else file.run(given)
         kinds = tuple([(t.shape if compares else t.ndim, t.dtype) for t in call.tensors])
         key = file, call.skeleton, kinds, casts, compares and others
         with self._lock:
             if compares:
                 self._notice_changes()
-            form = self._forms.get(key) or self._forms.put(key, self._learn(call, file, outputs, compares))
+            if not (form := self._forms.get(key)):
+                form, outputs = self._learn(call, file, given, outputs, compares)
+                self._forms.put(key, form)
             self.tally.engine_calls += 1
+        outputs = outputs or file.run(given | noise_inputs(plan, [draw(call.generators) for draw in form.draws]))
         return form.fill(outputs, call)
 
     def _notice_changes(self) -> None:
@@ -164,13 +169,19 @@ class StandIn(Stage):
         vars(like).update(self._settings)
         return types.MethodType(original.__func__, like)
 
-    def _learn(self, call: Call, file: FileModule, outputs: list[Tensor], compares: bool) -> Form:
-        """Run the original once, to see how it wraps its result and whether the file agrees with it."""
+    def _learn(
+        self, call: Call, file: FileModule, given: dict[str, Any], outputs: list[Tensor], compares: bool
+    ) -> tuple[Form, list[Tensor]]:
+        """Run the original once, to see how it wraps its result, what it draws, and whether the file agrees with it."""
+        plan, assumes = (file.entry.noise, file.entry.assumes) if file.entry else ({}, False)
+        if plan and self._empty:
+            raise UsageError(f"{file.title} takes noise, which a module on `meta` cannot draw; load it without like=")
         tensors = [tensor.to("meta") for tensor in call.tensors] if self._empty else None
         trial, reference = clone_call(call, tensors), self._reference()
         with standing_aside(), torch.no_grad():
-            recorder = Recorder(trial)
-            result = Result(recorder.run(reference) if compares else reference(*trial.args, **trial.kwargs), trial)
+            recorder = Recorder(trial, speculates=bool(plan or assumes))
+            value = recorder.run(reference) if compares or plan else reference(*trial.args, **trial.kwargs)
+            result = Result(value, trial)
             paths = result_paths(result)
             if call.kwargs.get(WRAPPING) is False and len(paths) > 1 and not file.entry:  # A tuple has no names.
                 again = clone_call(call, tensors)
@@ -178,12 +189,16 @@ class StandIn(Stage):
                 own, theirs = result_names(result), list(dict.fromkeys(result_names(named)))
                 if len(set(own)) == len(theirs):
                     paths = list(map(dict(zip(dict.fromkeys(own), theirs, strict=True)).__getitem__, own))
-        form = learn_form(file, outputs, result, paths)
+        if plan:
+            if len(recorder.draws) != sum(len(group["draws"]) for group in plan.values()):
+                raise UsageError(f"this call does not draw the noise that {file.title} takes; export one like it")
+            outputs = file.run(given | noise_inputs(plan, recorder.values.noise))
+        form = replace(learn_form(file, outputs, result, paths), draws=recorder.draws)
         if compares:
             error = _compare(file, outputs, form, result, recorder.values.held)
             self.tally.checks, self.tally.error = self.tally.checks + 1, max(error, self.tally.error or 0)
             self._widen_watch(recorder)
-        return form
+        return form, outputs
 
     def _widen_watch(self, recorder: Recorder) -> None:
         """Watch what this call ran and read, with what the earlier ones did. Another shape may take another path."""

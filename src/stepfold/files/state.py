@@ -56,10 +56,9 @@ def _can_copy(value: Any) -> bool:
 class State(Guards):
     """Guards that can also be compared by value. Video autoencoders, for one, make new empty lists at every call."""
 
-    def contents(self) -> list[Any]:
-        """Describe what the guards watch. It is valid only while they hold."""
-        fresh = (key for key, value in self.seen.items() if not isinstance(value, _NEVER_COPIED))
-        places = {key: place for place, key in enumerate(fresh)}
+    def contents(self, identities: bool = True) -> list[Any]:
+        """Describe what the guards watch. It is valid only while they hold. Tensors may go without `identities`."""
+        places: dict[int, int] = {}
 
         def describe(value: Any) -> Any:
             if type(value) is float:  # diffusers scales a LoRA before a call and divides after it, which can round.
@@ -68,7 +67,11 @@ class State(Guards):
                 return tuple(map(describe, value))
             if isinstance(value, CONSTANTS):
                 return value, type(value)
-            return (places[id(value)], type(value)) if id(value) in places else id(value)
+            if isinstance(value, Tensor) and not identities:
+                return value.shape, value.dtype
+            if id(value) in self.seen and not isinstance(value, _NEVER_COPIED):
+                return places.setdefault(id(value), len(places)), type(value)
+            return id(value)
 
         values = [self._answers, self._kinds, *(describe(item) for group in self._groups for item in group.members)]
         return [*(group.lengths for group in self._groups), *values]

@@ -33,7 +33,7 @@ class Trace:
 
     @property
     def limit(self) -> float:
-        return limit_for({spec(node).dtype for node in self.graph.nodes if is_tensor(node)})
+        return limit_of(self.graph)
 
     def run(self, call: Call, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the graph in torch, on a call of the structure that was traced."""
@@ -42,6 +42,10 @@ class Trace:
             values[name] = torch.empty(size, dtype=torch.int32, device="cpu")
         with without_autocast():  # The graph has its casts written out.
             return to_function(self.graph)(*[values[str(node.target)] for node in placeholders(self.graph)])
+
+
+def limit_of(graph: Graph) -> float:
+    return limit_for({spec(node).dtype for node in graph.nodes if is_tensor(node)})
 
 
 def call_values(call: Call) -> dict[str, Tensor]:

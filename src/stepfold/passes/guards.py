@@ -85,7 +85,8 @@ def _find_by_counting(node: Any) -> None:
     """Each true element writes its place at its rank. The others, and any too many, write to spare ends."""
     shape, (size, rank), device = spec(node.args[0]).shape, spec(node).shape, spec(node).device
     count = math.prod(shape)
-    each, table, found = (_writer(node, torch.int64, length) for length in (count, size + 2, size))
+    room = max(size + 2, count)  # TensorRT scatters no more values than there are places.
+    each, table, found = (_writer(node, torch.int64, length) for length in (count, room, size))
     flat, ranks = _ranks(node, node.args[0])
     targets = each(
         aten.clamp.default,
@@ -93,7 +94,7 @@ def _find_by_counting(node: Any) -> None:
         0,
         size + 1,
     )
-    zeros = table(aten.zeros.default, [size + 2], dtype=torch.int64, device=device)
+    zeros = table(aten.zeros.default, [room], dtype=torch.int64, device=device)
     written = table(aten.scatter.src, zeros, 0, targets, each(aten.arange.default, count, device=device))
     places, axes = found(aten.slice.Tensor, written, 0, 1, size + 1), list[Node]()
     for length in reversed(shape[1:]):
