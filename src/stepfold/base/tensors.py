@@ -58,6 +58,13 @@ def aliases(tensor: Tensor, others: Iterable[Tensor]) -> bool:
     return any(is_alias(tensor, other) for other in others)
 
 
+def exact_copy(tensor: Tensor) -> Tensor:
+    """Return a copy with the same strides, even if they have gaps or repeats."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    span = tensor.detach().as_strided([tensor.numel() and last + 1], [1]).clone()
+    return span.as_strided(tensor.shape, tensor.stride()).detach().requires_grad_(tensor.requires_grad)
+
+
 def lender_of(tensor: Tensor) -> Any:
     """Return the lender that a ticket stands for, or None for any other tensor. See `weights.lender`."""
     return vars(tensor).get(LENDER)

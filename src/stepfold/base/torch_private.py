@@ -1,8 +1,11 @@
 """The private interfaces of torch that stepfold uses. A new torch release is checked against this file."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +49,11 @@ def as_class(kind: type[Tensor], tensor: Tensor) -> Tensor:
     return Tensor._make_subclass(kind, tensor, False)
 
 
+def generator_id(generator: torch.Generator) -> int:
+    """The dispatcher may hand over another object for the same generator."""
+    return generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+
 def storage_id(storage: UntypedStorage) -> int:
     return storage._cdata
 
@@ -77,6 +85,22 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 # Frees the scratch memory that torch keeps for cuBLAS on each stream. The next product allocates it again.
 clear_cublas_workspaces: Callable[[], None] = _C._cuda_clearCublasWorkspaces
+
+
+@cache
+def library() -> ctypes.CDLL:
+    folder = Path(torch.__file__).with_name("lib")
+    return ctypes.CDLL(
+        str(next(path for path in folder.glob("*torch_cpu.*") if path.suffix in (".so", ".dll", ".dylib")))
+    )
+
+
+def release_threads() -> None:
+    """End this thread's OpenMP helpers. While there are more than cores, GNU's runtime slows all the others down."""
+    is_gnu = sys.platform == "linux" and not hasattr(library(), "__kmpc_fork_call")
+    if is_gnu and (pause := getattr(library(), "omp_pause_resource_all", None)):
+        pause(1)  # omp_pause_soft
+
 
 # The libraries that export turns off for the whole process, with the getter and setter of each one's switch.
 LIBRARY_SWITCHES: dict[Any, tuple[Callable[[], bool], Callable[[bool], None]]] = {

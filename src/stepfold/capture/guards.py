@@ -24,7 +24,7 @@ _describe = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Guards(Walk):
-    def __init__(self, roots: Iterable[Any], profile: Profile, places: Sequence[Place] = ()) -> None:
+    def __init__(self, roots: Iterable[Any], profile: Profile | Walk, places: Sequence[Place] = ()) -> None:
         super().__init__(roots, profile, places)
         scopes, names, objects = list(self._lookups.values()), [name for _, name in self._lookups], self._objects
         self._edits = Edits(self._tables)

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,7 +38,7 @@ _PURE_MODULES = (
 # These walk nested containers, and do not look into the leaves.
 _TREE_LIBRARIES = ("tree._tree", "optree._C")
 # A sampling loop's Python does not run again just to repeat a warning. What autograd does is recorded.
-_ROUTINE = ("warn", "_EngineBase.run_backward")
+_ROUTINE = ("warn", "_EngineBase.run_backward", "_obj_in_tls", "_obj_from_tls", "copy_context")
 _IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
 _INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit)
 # What a `with` block sets and puts back. `switches` has their values.
@@ -80,6 +81,9 @@ class _Recorder(Protocol):
 class Profile:
     def __init__(self, recorder: _Recorder, is_loop: bool = False) -> None:
         self._is_loop = is_loop
+        # It is told before a function is first entered, or once the call is opaque, and can stop it by raising.
+        self.vet: Callable[[Profile, types.FrameType], None] | None = None
+        self.volatile: frozenset[str] = frozenset()  # the module's attributes that change between calls
         self.code: dict[int, types.CodeType] = {}
         self.getters: set[Any] = set()  # of torch's global settings
         self.opaque = ""  # why only running the Python again can tell what the call does
@@ -104,12 +108,16 @@ class Profile:
             code = frame.f_code
             if id(code) not in self.code and id(code) not in self._own:
                 self._meet(code)
+                if self.vet and id(code) in self.code:
+                    self.vet(self, frame)
             if code is _IMPORT:
                 self._importing = frame
             elif code is _SHY and _nests(**frame.f_locals):
                 self._recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
         elif event == "c_call" and id(frame.f_code) in self.code:
             self._judge(function)
+            if self.vet and self.opaque:
+                self.vet(self, frame)
 
     def _meet(self, code: types.CodeType) -> None:
         own = code.co_filename.startswith(_OWN) or code.co_name in ("is_dynamo_compiling", "is_exporting")

@@ -1,9 +1,12 @@
 """Run a call's Python once, and write its tensor operations on a tape."""
 
 import base64
+import ctypes
 import gc
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from types import FrameType
 from typing import Any
 from weakref import proxy
 
@@ -16,6 +19,8 @@ from stepfold.base import torch_private
 from stepfold.base.calls import Call
 from stepfold.base.tensors import aliases, memory
 from stepfold.base.timing import Stopwatch
+from stepfold.base.torch_private import generator_id
+from stepfold.capture.comparisons import comparisons
 from stepfold.capture.draws import Draw
 from stepfold.capture.masks import without_masks
 from stepfold.capture.operations import MAY_TRAIN, Facts, facts, functional, is_pure_draw, is_training, switches
@@ -33,12 +38,17 @@ _ESCAPES = frozenset(
     __reduce_ex__ __deepcopy__ requires_grad_ backward apply_ map_ share_memory_ __set__""".split()
 )
 _READS = frozenset("item tolist __bool__ __float__ __int__ __index__ __complex__".split())
+_NUMBERS = ("item", "__float__")
 # These read the tensors in a list with the dispatcher's modes switched off.
 _LIST_READERS = frozenset("tensor as_tensor asarray new_tensor new __getitem__ __setitem__".split())
 _HIDDEN_STATE = ("_version", "_base", "_cdata", "grad", "grad_fn")
 _RESOLVE = aten.resolve_conj.default  # It comes before every look at a tensor's memory.
-# The hook would be called for each of the recorder's own functions. From Python 3.12, to move it costs more than that.
-_set_profile: Callable[[Any], object] = sys.setprofile if sys.version_info < (3, 12) else id
+# The hook would be called for each of the recorder's own functions, and to move it costs more than that.
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_suspend_hooks, _resume_hooks = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{name}Tracing", ctypes.pythonapi))
+    for name in ("Enter", "Leave")
+)
 
 
 class Recorder(Tape, TorchFunctionMode):
@@ -57,6 +67,7 @@ class Recorder(Tape, TorchFunctionMode):
         self.draws: list[Draw] = []
         self.generators: list[torch.Generator] = []  # that it drew from, other than the default ones and the call's
         self.from_arguments: dict[int, int] = {}  # the scalars that are one of the call's floats
+        self.measures = False  # It has used the exact value of a float that its layers computed.
         self.raised = False  # an operation did, so the fault may not come again
         self._casting = False  # Autocast is on. From inside the dispatcher it looks off.
         self._floats = {id(number): i for i, number in enumerate(call.numbers) if type(number) is float}
@@ -76,7 +87,8 @@ class Recorder(Tape, TorchFunctionMode):
                 torch_private.push_dispatch_mode(self)
                 gc.callbacks.append(on_collection)
                 sys.setprofile(hook)
-                value = function(*self.call.args, **self.call.kwargs)
+                # Whenever Ctrl-C comes, this puts back the count of suspensions.
+                value = sys.call_tracing(partial(function, **self.call.kwargs), self.call.args)
             finally:  # No Python function is called here, since Ctrl-C could stop one before it began.
                 self.busy, whole = True, sys.getprofile() is hook
                 profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)  # type: ignore[union-attr]
@@ -121,7 +133,7 @@ class Recorder(Tape, TorchFunctionMode):
             if getattr(func.__self__, "__name__", "") in _HIDDEN_STATE:
                 self.profile.opaque = f"it reads a tensor's {func.__self__.__name__}"
         elif name in _READS and not (name == "__index__" and args[0].is_floating_point()):
-            return self._guarded(self._read, func, args, {})
+            return self._guarded(self._read_number if name in _NUMBERS else self._read, func, args, {})
         elif name in _ESCAPES or (name == "__format__" and args[0].ndim):
             self.branches += name in ("numpy", "__array__")
             self.give_up(f"it reaches a tensor through {name}, which a graph cannot follow")
@@ -163,10 +175,10 @@ class Recorder(Tape, TorchFunctionMode):
         return self._guarded(self._operate, op, args, kwargs)
 
     def _guarded(self, handle: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
-        hook = sys.getprofile()
+        thread = _thread_state()
         try:
             self.busy = True
-            _set_profile(None)
+            _suspend_hooks(thread)
             if not self.fault:
                 with torch_private.without_subclasses():
                     return handle(op, args, kwargs)
@@ -177,7 +189,7 @@ class Recorder(Tape, TorchFunctionMode):
             self.give_up(f"an operation raised {summarise(error)}")
             raise
         finally:
-            _set_profile(hook)
+            _resume_hooks(thread)
             self.busy = False
         return self._unrecorded(op, args, kwargs)
 
@@ -191,6 +203,21 @@ class Recorder(Tape, TorchFunctionMode):
         if self._keeps_accounts(args, False):
             return function(*args)
         return self._apply(Step(function, self._encode(args), (), None, tells=True), function, args, {})
+
+    def _read_number(self, function: Any, args: Any, kwargs: Any) -> Any:
+        tensor = args[0]
+        is_real = tensor.numel() == 1 and not (tensor.is_complex() or tensor.is_mps or tensor.dtype is torch.bool)
+        compared = comparisons(_caller(), function.__name__) if is_real else None
+        if compared is None and tensor.is_floating_point() and not self.following:
+            self.measures |= self._is_computed([self._slot(tensor)])
+        if self.measures and self.speculates:
+            raise Unfit("it takes a number that its layers compute out of torch, and does more than compare it")
+        if not (compared and self.speculates):
+            return self._read(function, args, kwargs)
+        exact = self._operate(aten._to_copy.default, (tensor,), {"dtype": torch.float64})
+        for name, limit in compared:
+            self._read(Tensor.__bool__, (self._operate(getattr(aten, name).Scalar, (exact, limit), {}),), {})
+        return function(tensor)
 
     def _look(self, tensor: Tensor) -> Any:
         return self._read(Tensor.tolist, (tensor,), {})
@@ -264,16 +291,25 @@ class Recorder(Tape, TorchFunctionMode):
         if about.writes and self._roots[self._slot(args[0])] not in self._ours:
             raise Unfit(IN_PLACE)
         given, source = self.call.generators, kwargs.get("generator")
-        # The dispatcher may hand over another object for the same generator.
-        places = [i for i, item in enumerate(given) if source and item._cdata == source._cdata]  # type: ignore[attr-defined]
+        places = [i for i, item in enumerate(given) if source and generator_id(item) == generator_id(source)]
         self.generators += [source] if source and not places else []
         draw = Draw(op, tree_map_only(Tensor, Layout.of, args), kwargs, torch.device("cpu"), next(iter(places), None))
-        self.values.noise.append(noise := draw(given))
+        self.values.noise.append(noise := self._make_noise(draw))
         self.draws.append(draw._replace(device=noise.device))
         self._source("noise", len(self.draws) - 1, noise)
         if about.writes:
             return self._operate(aten.copy_.default, (args[0], noise), {})
         return self._operate(aten.clone.default, (noise,), {})  # The code may edit what it gets.
+
+    def _make_noise(self, draw: Draw) -> Tensor:
+        return draw(self.call.generators)
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("stepfold.capture."):
+        frame = frame.f_back
+    return frame
 
 
 def _has_own_functions(kind: Any) -> bool:

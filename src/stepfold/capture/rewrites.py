@@ -14,7 +14,11 @@ class Before:
 
     def __init__(self, guards: Guards, lenient: bool) -> None:
         self.guards, self._state = guards, guards.state.read()
-        self._copies = guards.copy_tables() if lenient else []
+        self._lenient, self._copies = lenient, list[tuple[dict[Any, Any], dict[Any, Any]]]()
+
+    def remember(self) -> None:
+        """Call it before the Python runs."""
+        self._copies = self.guards.copy_tables() if self._lenient else []
 
     def kept(self, roots: Iterable[Any], profile: Profile) -> tuple[Guards, Snapshot] | None:
         """After the call: return guards that held at both ends of it, and what it found at their places."""

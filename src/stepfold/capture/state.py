@@ -4,6 +4,7 @@ Guards compare objects by identity, so they would never hold. If the new value d
 values, the guards can compare its *form* instead. The old tensors are then the call's inputs, and the new its results.
 """
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,9 +57,10 @@ class Snapshot:
             self.objects.append(value)
         if kind is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
             return "array", value.dtype, value.shape, value.tobytes()
-        if kind in (tuple, list, dict) and depth < _MAX_DEPTH:
+        if kind in (tuple, list, deque, dict) and depth < _MAX_DEPTH:
             items = value.values() if kind is dict else value
-            return kind, [self._describe(item, depth + 1) for item in items], list(value) if kind is dict else None
+            more = list(value) if kind is dict else getattr(value, "maxlen", None)
+            return kind, [self._describe(item, depth + 1) for item in items], more
         self.is_plain = False
         return _OTHER
 
@@ -90,4 +92,6 @@ def _build(form: Any, tensors: Sequence[Tensor]) -> Any:
     if kind == "array":
         return np.frombuffer(form[3], form[1]).reshape(form[2]).copy()
     items = [_build(item, tensors) for item in form[1]]
+    if kind is deque:
+        return deque(items, form[2])
     return dict(zip(form[2], items, strict=True)) if kind is dict else kind(items)

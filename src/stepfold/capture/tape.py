@@ -9,8 +9,10 @@ Some recordings may also be followed at other sizes. That gives a new recording,
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 from weakref import ref
 
@@ -83,6 +85,20 @@ class Tape:
     @property
     def length(self) -> int:
         return len(self._steps)
+
+    def cycles(self) -> int:
+        """Count the times that a layer's result comes back to it, as in a sampling loop, for the layer with most."""
+        weights = {step.first: 1 << i for i, step in enumerate(s for s in self._steps if s.op == "held")}
+        behind, counts = Counter[int](), Counter[int]()  # by root, a bit for each layer that has gone into it
+        for step in self._steps:
+            roots = [self._roots[slot] for slot in step.reads]
+            layers = reduce(or_, map(behind.__getitem__, roots), 0)
+            for weight in [weights[root] for root in roots if root in weights] if is_heavy(step.op) else ():
+                counts[weight] += bool(layers & weight)
+                layers |= weight
+            for slot in range(step.first, step.first + len(step.outputs)) if step.written is None else [step.written]:
+                behind[self._roots[slot]] |= layers
+        return max(counts.values(), default=0)
 
     def finish(self, results: Sequence[Tensor]) -> Recording | None:
         """Return the known recording that the call followed, or a new one; or None, with a `fault`."""

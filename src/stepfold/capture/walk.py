@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from stepfold.base.libraries import INERT_ATTRIBUTES, PAGING_ATTRIBUTES
+from stepfold.capture import volatile
 from stepfold.capture.profile import DYNAMO, TRANSPARENT, Profile, is_pure, native
 from stepfold.capture.state import Place, State
 from stepfold.errors import summarise
@@ -55,9 +56,11 @@ class Wrapper:
 
 
 class Walk:
-    def __init__(self, roots: Iterable[Any], profile: Profile, places: Sequence[Place] = ()) -> None:
+    def __init__(self, roots: Iterable[Any], profile: "Profile | Walk", places: Sequence[Place] = ()) -> None:
         self.state = State(places)  # These are not followed, and only their form is watched.
         self.code, self.getters, self.opaque = dict(profile.code), set(profile.getters), ""
+        self.volatile: frozenset[str] = profile.volatile
+        self.unwatched = volatile.unread(self.volatile, self.code.values())  # attributes of the first root
         self.seen: dict[int, Any] = {}
         self._names = {name for code in self.code.values() for name in _read(code)[0]}
         # A slice of a ModuleList makes a new module, and that names every table.
@@ -67,6 +70,7 @@ class Walk:
         # torch itself uses contextlib to call a mode.
         self._unreached = {key: code for key, code in self.code.items() if code.co_filename != contextlib.__file__}
         self._pending, self._modules = [*roots, Tensor], list[Any]()
+        self._owner = vars(self._pending[0]) if self.unwatched else {}
         self._tables: list[dict[Any, Any]] = []  # by their keys and values
         self._containers: list[Collection[Any]] = []  # by their members
         self._sized: list[Collection[Any]] = []  # by their length alone
@@ -74,6 +78,7 @@ class Walk:
         self._lookups: dict[tuple[int, str], dict[str, Any]] = {}  # names in a namespace
         self._probes: list[Callable[[], object]] = list(filter(self._can_probe, self.getters))
         self._probes += [self.state.has_its_form] if places else []
+        self.generators: list[torch.Generator] = []
         self.tensors: list[Tensor] = []  # by their kinds; a route watches the values of those that it reads
         try:
             self._walk()
@@ -86,7 +91,9 @@ class Walk:
 
     def copy_tables(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
         """Return each dict that is watched, other than those of classes, with a copy."""
-        tables = {id(table): table for table in (*self._tables, *(place.table for place in self.state.places))}
+        tables = {
+            id(table): table for table in (*self._tables, self._owner, *(place.table for place in self.state.places))
+        }
         return [(table, dict(dict.items(table))) for key, table in tables.items() if key in self.seen]
 
     def _can_probe(self, getter: Callable[[], object]) -> bool:
@@ -170,7 +177,8 @@ class Walk:
 
     def _mapping(self, table: dict[Any, Any], unread: Collection[str] = ()) -> None:
         self.seen[id(table)] = table
-        if written := {key for other, key in self.state.places if other is table}:
+        written = {key for other, key in self.state.places if other is table}
+        if written := written.union(self.unwatched if table is self._owner else ()):
             self._probes.append(partial(list, dict.keys(table)))
             found = {key: self._look_up(table, key) for key in dict.keys(table) if key not in written}
             self._pending += [item for key, item in found.items() if key not in unread]
@@ -192,6 +200,8 @@ class Walk:
         if base in readers:
             self._pending += (members := readers[base]())
             self._probes.append(partial(_are_same, readers[base], members))
+        elif isinstance(value, torch.Generator):
+            self.generators.append(value)
         elif base is types.BuiltinFunctionType:
             if not isinstance(value.__self__, types.ModuleType):
                 self._pending.append(value.__self__)
@@ -238,7 +248,7 @@ class Walk:
                 while attributes and isinstance(value, types.ModuleType) and attributes[0] in vars(value):
                     value = self._look_up(vars(value), attributes.pop(0))
                 # A C function that is handed to another is called where the profile cannot see.
-                handed = not (_HIGHER_ORDER.isdisjoint(code.co_names) or _is_library(scope))
+                handed = not (_HIGHER_ORDER.isdisjoint(code.co_names) or is_library(scope))
                 self._pending.append(value) if handed and callable(value) else self._global(value, scope)
             for name in imports:
                 name = importlib.util.resolve_name(name, scope.get("__package__"))
@@ -247,12 +257,12 @@ class Walk:
     def _namespace(self, module: Any) -> None:
         """Follow a module that the code passes around. In a library's, only the names that the code has."""
         scope = vars(module)
-        whole = isinstance(module, types.ModuleType) and not _is_library(scope)
+        whole = isinstance(module, types.ModuleType) and not is_library(scope)
         for name in [
             name for name in scope if name == "__getattr__" or (name[:2] != "__" and (whole or name in self._names))
         ]:
             value = self._look_up(scope, name)
-            foreign = isinstance(value, types.ModuleType) and _is_library(vars(value))
+            foreign = isinstance(value, types.ModuleType) and is_library(vars(value))
             if not foreign or value.__name__.startswith(str(scope.get("__name__"))):
                 self._global(value, scope)
 
@@ -262,7 +272,7 @@ class Walk:
             self._strings.add(value)
         elif value is sys.modules:  # Libraries look there for classes, not for settings.
             names = {scope.get("__name__"), *self._strings}  # `comfy.ops.x` in some code must not lead to all of comfy.
-            found = [module for module in map(sys.modules.get, names) if module and not _is_library(vars(module))]
+            found = [module for module in map(sys.modules.get, names) if module and not is_library(vars(module))]
             self._pending += [module for module in found if id(module) not in self.seen]
         # The profile judges a C function if it is called.
         elif type(value) is not types.BuiltinFunctionType or not isinstance(value.__self__, types.ModuleType):
@@ -298,7 +308,7 @@ def _members(kind: type) -> set[str]:
     return {name for name in dir(kind) if not name.startswith("__") or name in _USES}
 
 
-def _is_library(scope: dict[str, Any]) -> bool:
+def is_library(scope: dict[str, Any]) -> bool:
     built_in = scope.get("__name__") in sys.builtin_module_names or str(scope.get("__name__")).startswith("torch")
     return built_in or (file := str(scope.get("__file__"))).startswith(_STANDARD) or "-packages" in file
 

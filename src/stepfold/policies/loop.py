@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stepfold.base import torch_private
+from stepfold.base import background, torch_private
 from stepfold.base.accuracy import all_finite
 from stepfold.base.calls import Call, Result
 from stepfold.base.options import Options
@@ -23,15 +23,16 @@ from stepfold.capture import draws
 from stepfold.capture.recorder import Recorder
 from stepfold.errors import StageError
 from stepfold.policies import nitrogen
+from stepfold.policies.beside import PREPARING, WaitingRouter
 from stepfold.policies.excerpt import Unlisted
-from stepfold.policies.router import LoopRouter
 from stepfold.policies.survey import Survey, Visit
+from stepfold.reports import StageReport
 from stepfold.runtime import readback
 from stepfold.runtime.context import context, standing_aside
 from stepfold.runtime.install import title
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.router import Attempt, Router
-from stepfold.runtime.stage import Stage
+from stepfold.runtime.stage import LOOP_CALLS, Stage
 from stepfold.runtime.ways import Ways
 
 # Other backends have streams of their own, and keep a copy of the weights for each engine.
@@ -42,54 +43,105 @@ _LIBRARIES = "builtins abc typing torch diffusers transformers huggingface_hub p
 
 @cache
 def _methods(kind: type) -> tuple[str, ...]:
-    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    own = list(filter(_is_own, kind.__mro__))
     names = {name for base in own for name in vars(base) if not name.startswith("__") and not hasattr(nn.Module, name)}
     functions = {name: inspect.getattr_static(kind, name) for name in sorted(names)}
     return tuple(name for name, item in functions.items() if inspect.isfunction(item) and _returns_at_once(item))
+
+
+def _is_own(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] not in _LIBRARIES
 
 
 def _returns_at_once(function: Any) -> bool:
     return not (inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function))
 
 
+def _has_layers(module: nn.Module) -> bool:
+    return any(item.ndim > 1 for child in module.children() for item in child.parameters())
+
+
 def loop_methods(module: nn.Module) -> tuple[str, ...]:
-    """Name the methods that might run a sampling loop."""
-    has_layers = any(item.ndim > 1 for child in module.children() for item in child.parameters())
-    return _methods(type(module)) if has_layers else ()  # type: ignore[arg-type]
+    """Name the methods, other than `forward`, that might run a sampling loop."""
+    return _methods(type(module)) if _has_layers(module) else ()  # type: ignore[arg-type]
 
 
 def loops(name: str, module: nn.Module, options: Options) -> dict[str, type[Stage]]:
     """Return the loops that may be one program. A backend that is named for a submodule needs that to be a stage."""
-    found: dict[str, type[Stage]] = {}
-    for method in () if "whole_loop" in options.skip else loop_methods(module):
-        backend = options.backend_for(loop := title(name, module, method))
+    kinds: dict[str, type[Stage]] = dict.fromkeys(loop_methods(module), Loop)
+    kinds |= {method: _Adapted for method in nitrogen.methods(module) if method in kinds}
+    if _is_own(next(base for base in type(module).__mro__ if "forward" in vars(base))) and _has_layers(module):
+        kinds["forward"] = Forward
+
+    def is_allowed(loop: str) -> bool:
         chosen = {kind for stage, kind in options.by_stage.items() if not f"{loop}.".startswith(f"{stage}.")}
-        if backend in _BACKENDS and chosen <= {backend}:
-            found[method] = _Adapted if method in nitrogen.methods(module) else Loop
-    return found
+        return (
+            "whole_loop" not in options.skip
+            and (backend := options.backend_for(loop)) in _BACKENDS
+            and chosen <= {backend}
+        )
+
+    return {method: kind for method, kind in kinds.items() if is_allowed(title(name, module, method))}
 
 
-class Loop(Stage):
-    """It passes its calls on until a survey has `found` that it runs the loop."""
-
-    __slots__ = ("_surveyed", "callers", "found", "ways")
-    exports_whole = True
+class _Candidate(Stage):
+    __slots__ = ("_core", "_surveyed", "callers", "found", "ways")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.found = self._surveyed = False
+        self._core: Visit | None = None  # the call inside it that takes over if it proves unfit
         # For `export`: the methods that last led to this loop, the innermost first, and each one's own such calls.
         self.callers: list[Loop] = []
         self.ways: Ways | None = None
+
+    def promote(self) -> "Loop":
+        stage: Any = self
+        if not isinstance(self, Loop):  # Wrappers may hold it, so it must stay the same object.
+            stage.__class__, stage.router, stage.is_loop = Loop, None, False
+        stage.found = True
+        return stage  # type: ignore[no-any-return]
+
+
+class Forward(_Candidate):
+    """An ordinary stage, unless it turns out to feed a layer's results back to it, and to be long or to draw noise."""
+
+    __slots__ = ()
+    may_loop = True
+
+    def _run_recorded(self, recorder: Recorder) -> Any:
+        value = super()._run_recorded(recorder)
+        is_long = recorder.length > self.routing().max_unrolled
+        is_fit = not (recorder.measures or recorder.inventory.cached or context.entered is self)
+        if is_fit and (recorder.draws or recorder.branches or is_long) and not recorder.following:
+            self.found = recorder.cycles() >= (1 if is_long else LOOP_CALLS)
+        return value
+
+    def record(self, router: Router, attempt: Attempt) -> Any:
+        value = super().record(router, attempt)
+        if self.found and not self.shortcut:
+            self.promote().routing().ways.add(attempt.call)
+        return value
+
+
+class Loop(_Candidate):
+    """It passes its calls on until a survey has `found` that it runs the loop."""
+
+    __slots__ = ()
+    exports_whole = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or torch_private.frame_compiler() is not None:
             return super().__call__(*args, **kwargs)
         if context.inner is not None or not self.enabled:
             return self.original(*args, **kwargs)
+        with background.Foreground():
+            return self._pass(args, kwargs)
+
+    def _pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         survey = context.survey
-        if survey and not self.found:
-            self._notice_repeat(survey)
+        if survey and survey.visits[-1].inner and not self.found:
+            self._notice_repeat(survey, args, kwargs)
         try:
             if self.found:  # Whatever is outside it is no loop, and has layers of its own only by the way.
                 context.survey = None
@@ -103,7 +155,7 @@ class Loop(Stage):
             context.survey = survey
 
     def routing(self) -> Router:
-        self.router = self.router or LoopRouter(self.module, self.options, self.tally)
+        self.router = self.router or WaitingRouter(self.module, self.options, self.tally)
         return self.router
 
     def repeat_as_written(self) -> None:
@@ -117,12 +169,24 @@ class Loop(Stage):
                 finally:
                     rewind()
 
+    def _attempt(self, router: Any, attempt: Attempt) -> Any:
+        if (afterwards := router.stand_by(self, attempt)) is None:
+            value = self.record(router, attempt)
+            if self._core and not (router.is_warm or self.shortcut) and router.is_unfit:
+                core, self._core = self._core, None
+                self.found, self.router, self.tally = False, None, StageReport(self.tally.name)
+                _promote(core)
+            return value
+        with standing_aside():
+            value = self.original(*attempt.call.args, **attempt.call.kwargs)
+        self._count_refusal(Refusal(PREPARING))
+        router.ways.add(attempt.call)
+        afterwards(value)
+        return value
+
     def _visit(self, survey: Survey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        visit = survey.enter(self, args, kwargs, bool(self.ways))
-        try:
-            value = self.original(*args, **kwargs)
-        finally:
-            survey.leave()
+        visit = Visit(self, survey.describe(args, kwargs, bool(self.ways)))
+        value = survey.run(visit, args, kwargs)
         if len(visit.loops) == 1:  # With more, it is an episode.
             _note_caller(visit, visit.loops[0])
         if not survey.visits and visit.layers:
@@ -133,33 +197,36 @@ class Loop(Stage):
                 survey.note_withheld()
         return value
 
-    def _notice_repeat(self, survey: Survey) -> None:
+    def _notice_repeat(self, survey: Survey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A loop that its caller runs again is a whole chunk, and the caller an episode."""
-        earlier = next((visit for visit in survey.visits[-1].inner if visit.stage is self and visit.repeats), None)
-        if earlier and earlier.is_long:
-            survey.meet_loop(_promote(earlier))
+        earlier = [visit for visit in survey.visits[-1].inner if visit.stage is self]
+        if len(earlier) == 1 and earlier[0].is_long and not earlier[0].leads_to(survey.describe(args, kwargs)):
+            survey.meet_loop(_promote(earlier[0]))
 
     def _count_refusal(self, refusal: Refusal) -> None:
         """The submodules take over, and each warns for itself if it cannot have an engine either."""
         super()._count_refusal(replace(refusal, fault=False))
 
     def _run_original(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return super()._run_original(replace(refusal, fault=False, delegate=True), args, kwargs)
+        # To make their engines would stall a loop that has been warmed up as one program.
+        delegate = not (self.router and self.router.is_warm and self.router.routes)
+        return super()._run_original(replace(refusal, fault=False, delegate=delegate), args, kwargs)
 
     def _repeats(self, inner: Any) -> bool:
         return False
 
 
 def _promote(visit: Visit) -> Loop:
-    """Make a stage of the innermost method that holds all the layers. Queues of observations and actions lie outside."""
-    if inner := visit.sole_inner():
+    """Make a stage of the innermost method that holds all the layers, or the loop without the queues round it."""
+    if inner := visit.hands_down():
         _note_caller(visit, loop := _promote(inner))
         return loop
     stage: Any = visit.stage
-    stage.found = True
+    loop = stage.promote()
     if visit.call:  # `export` needs an example.
-        stage.routing().ways.add(visit.call)
-    return stage
+        loop.routing().ways.add(visit.call)
+    loop._core = (core := visit.core()) and core.without_tensors()
+    return loop
 
 
 def _note_caller(visit: Visit, loop: Any) -> None:
@@ -204,13 +271,13 @@ class _Adapted(Loop):
         with standing_aside():
             return self.original(*args, **kwargs)
 
-    def _record(self, router: Router, attempt: Attempt) -> Any:
+    def record(self, router: Router, attempt: Attempt) -> Any:
         try:
             if not attempt.before:
                 nitrogen.verify(self.module)
         except StageError as error:
             self._run_original(Refusal(str(error)), (), {})
-        return super()._record(router, attempt)
+        return super().record(router, attempt)
 
     def _run_recorded(self, recorder: Recorder) -> Any:
         with nitrogen.substituted(self.module) as written:

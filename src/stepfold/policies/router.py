@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 from stepfold.base import libraries
 from stepfold.base.calls import Call
 from stepfold.capture import draws
 from stepfold.capture.guards import Guards
+from stepfold.capture.recorder import Recorder
+from stepfold.capture.tape import GRADIENTS
+from stepfold.capture.volatile import Glance
 from stepfold.graph.guards import GuardError
 from stepfold.passes.dependence import Role
 from stepfold.runtime.answers import Answer
@@ -20,7 +22,7 @@ from stepfold.runtime.run import Run
 # Programs that one call may run. Each that fails shows which way the code goes at one more branch.
 _MAX_TRIES = 3
 # A loop that cannot be one program is tried again after this many calls.
-_PAUSE = 128
+PAUSE = 128
 
 
 class LoopRouter(Router):
@@ -32,12 +34,29 @@ class LoopRouter(Router):
         super().__init__(*arguments)
         self.checker.horizon = 0.0  # `warmup` raises it for a while.
         self._seals = None
+        self._declined: Refusal | None = None  # the latest recorded call's
+        self._was_fit = False
+        self._volatile, self._glance = frozenset[str](), Glance(self._module)
+
+    @property
+    def is_unfit(self) -> bool:
+        """Tell whether the recorded calls so far show that the Python cannot be skipped."""
+        is_declined = self._declined is not None and self._declined.reason != GRADIENTS
+        return not self._was_fit and (is_declined or bool(self._tally.dry_reason))
+
+    def recorder_for(self, attempt: Attempt) -> Recorder:
+        self._volatile |= Glance(self._module).changed_since(self._glance)
+        recorder = super().recorder_for(attempt)
+        recorder.profile.volatile = self._volatile
+        return recorder
 
     def conclude(self, attempt: Attempt, *arguments: Any) -> Run | Refusal:
-        verdict = super().conclude(attempt, *arguments)
-        if isinstance(verdict, Refusal) and verdict.reason:  # The submodules take over.
-            verdict = replace(verdict, delegate=True)
-            self._refusals.extend(attempt.kind, verdict, _PAUSE)
+        verdict, self._declined = super().conclude(attempt, *arguments), None
+        self._glance = Glance(self._module)
+        self._was_fit |= isinstance(verdict, Run) and not (self._answers.futile or self._tally.dry_reason)
+        if isinstance(verdict, Refusal) and verdict.reason:
+            self._declined = verdict
+            self._refusals.extend(attempt.kind, verdict, PAUSE)
         return verdict
 
     def _recall(self, call: Call, key: Hashable, roles: Roles, overlap: bool) -> tuple[Run, Answer] | Guards | None:
@@ -47,7 +66,8 @@ class LoopRouter(Router):
             route = self.routes.get(answer.route)
             if not (route and all(_parts_at(answer, *failure) for failure in failed)):
                 continue
-            if not holds.setdefault(guards, holds[guards] if guards in holds else guards.hold()):
+            holds[guards] = holds[guards] if guards in holds else guards.hold()
+            if not holds[guards]:
                 continue
             if not self._is_current(route, roles):
                 return guards
@@ -63,7 +83,8 @@ class LoopRouter(Router):
                 if failed[-1][1] < 0 or len(failed) == _MAX_TRIES:
                     return None
             else:
-                self._answers.prefer(guards, key, answer)
+                if failed:
+                    self._answers.file(guards, key, answer)
                 return run, answer
         return None
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepfold.base.calls import Call, Result, Skeleton, rebuild_result
 from stepfold.base.lru import LRU
+from stepfold.capture import volatile
 from stepfold.capture.draws import Draw
 from stepfold.capture.guards import Guards
 from stepfold.capture.recorder import Recorder
@@ -113,7 +114,7 @@ class Answers:
                 (guards, state), self.futile = found, 0
                 if guards is not item.guards:
                     self._filed.discard(item.guards)
-                    self._filed.put(guards, LRU(1024))
+                    self.under(guards)
                 held = [tensor for tensor in recorder.values.held if state.number(tensor) is None]
                 seen = guards.reach_all(held) and all(guards.reach(recorder.generators))
                 hidden = None if seen else "it reaches a tensor or a generator by a hidden way"
@@ -122,7 +123,9 @@ class Answers:
         reason = "its state or its settings change at every call" if self.futile > _MAX_FUTILE else None
         if reason and self.futile % _RETAKE_EVERY:
             return None, None, reason
-        self._filed.put(guards := Guards(roots, recorder.profile), LRU(1024))
+        profile = recorder.profile
+        read = profile.volatile - volatile.unread(profile.volatile, profile.code.values())
+        self.under(guards := Guards(roots, profile, volatile.places(roots[0], read)))
         return guards, None, reason
 
     def add(
@@ -154,13 +157,16 @@ class Answers:
         route = route_key(recording, values.held)
         shape = result.skeleton, result.edits, tensors, literals, writes
         answer = Answer(route, values, recorder.draws, recorder.learnt, *shape)
-        others = [item for item in answers.get(key) or () if item.learnt != answer.learnt]
-        answers.put(key, [answer, *others[: _MAX_BRANCHES if recorder.speculates else 3]])
+        self.file(guards, key, answer, _MAX_BRANCHES if recorder.speculates else 3)
 
-    def prefer(self, guards: Guards, key: Hashable, answer: Answer) -> None:
-        """Have an answer tried first."""
-        if (answers := self._filed.get(guards)) and (found := answers.get(key)) and found[0] is not answer:
-            answers.put(key, [answer, *(item for item in found if item is not answer)])
+    def file(self, guards: Guards, key: Hashable, answer: Answer, others: int = _MAX_BRANCHES) -> None:
+        """Put an answer in front of so many `others`, for calls that went other ways."""
+        answers = self.under(guards)
+        answers.put(key, [answer, *[item for item in answers.get(key) or () if item.learnt != answer.learnt][:others]])
+
+    def under(self, guards: Guards) -> LRU[Hashable, list[Answer]]:
+        found = self._filed.get(guards)
+        return self._filed.put(guards, LRU(1024)) if found is None else found
 
 
 def _written(found: Snapshot, left: Snapshot) -> list[int] | None:

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from stepfold import backends
 from stepfold.backends.cpu import spots
 from stepfold.backends.profiles import Profile
-from stepfold.base import machine
+from stepfold.base import background, machine
 from stepfold.base.accuracy import all_finite, check
 from stepfold.base.lru import LRU
 from stepfold.base.options import Options
@@ -83,7 +83,7 @@ class Checker:
         if recorder.following and (run := self._try_cheaply(recorder, recording, roles, pattern, weights)):
             return run
         recorder.catch_up()
-        self._tally.eager_ms = recorder.seconds * 1e3
+        self._tally.eager_ms = self._tally.eager_ms if background.is_worker() else recorder.seconds * 1e3
         retreats: list[str] = []
         while True:
             try:
@@ -151,8 +151,11 @@ class Checker:
     ) -> tuple[Order, Route]:
         """Return a route that has not been checked."""
         scalars, self._trying = recorder.values.scalars, ()
-        title = f"{self._tally.name}: preparing its engines"
-        with announce(title, self.options.progress, _QUIET_SECONDS), contextlib.ExitStack() as pause:
+        title, shown = (
+            f"{self._tally.name}: preparing its engines",
+            self.options.progress and not background.is_worker(),
+        )
+        with announce(title, shown, _QUIET_SECONDS), contextlib.ExitStack() as pause:
             pause.enter_context(machine.collector_paused())
             plan, numbers = self._plan(recorder, recording, roles, pattern), pattern.numbers(scalars) or {}
             sizes = (pattern.sizes and bind(pattern.sizes, recording.sizes)) or {}
@@ -196,11 +199,12 @@ class Checker:
         self._tally.error = max(self._tally.error or 0.0, check(actual, expected, plan.limit))
 
         # Calls on a GPU return before their work is done, so this is the only time that it is measured.
-        if self.options.backend == "auto" and is_slower(watch.seconds, recorder.seconds):
+        timed = self.options.backend == "auto" and not background.is_worker()  # It is stopped at any moment.
+        if timed and is_slower(watch.seconds, recorder.seconds):
             with Stopwatch(call.tensors) as watch:  # A first run may have loaded kernels.
                 run.outputs(recall=False)
         doubtful = is_slower(watch.seconds, recorder.seconds) or choices[-1].fastest == math.inf
-        if self.options.backend == "auto" and doubtful:
+        if timed and doubtful:
             eager, engine = race(
                 [lambda: recording.replay(values, ()), lambda: run.outputs(recall=False)], call.tensors
             )

@@ -24,7 +24,7 @@ from stepfold.weights.inventory import Inventory
 # Autoencoders are called through these, never through `forward`.
 _CODEC_METHODS = ("encode", "decode")
 
-# Given a module's name, the module and the options: further methods that are stages, and the class of each.
+# Given a module's name, the module and the options: the methods that may run a sampling loop, and the class of each.
 Loops = Callable[[str, nn.Module, Options], Mapping[str, type[Stage]]]
 
 
@@ -149,11 +149,13 @@ def stages(target: Any, permanent: bool = False) -> Iterator[tuple[str, Stage]]:
 
 def install(target: Any, options: Options, loops: Loops) -> None:
     """Put a stage on whatever has none yet."""
-    wanted = [(name, module, method, Stage) for name, (module, method) in sites(target)]
+    wanted = {(module, method): (name, Stage) for name, (module, method) in sites(target)}
     for name, module in modules(target) if isinstance(target, nn.Module) else ():  # A pipeline runs its own loop.
-        wanted += [(title(name, module, key), module, key, kind) for key, kind in loops(name, module, options).items()]
+        wanted |= {
+            (module, key): (title(name, module, key), kind) for key, kind in loops(name, module, options).items()
+        }
     follower = _Follower(target, options, loops)
-    for name, module, method, kind in wanted:
+    for (module, method), (name, kind) in wanted.items():
         if not hasattr(vars(module).get(method), "tally") and method not in stages_of(module):
             mount(module, kind, method, name, options)
         if (stage := stages_of(module).get(method)) and module is not target:

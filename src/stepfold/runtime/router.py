@@ -37,6 +37,7 @@ from stepfold.runtime.roles import Roles
 from stepfold.runtime.run import Route, Run, route_key
 from stepfold.runtime.sealing import UNSEALED, Sealer
 from stepfold.runtime.ways import Ways
+from stepfold.weights.inventory import Inventory
 
 # A stage with fewer tensors is looked over in less time than an early start takes to arrange.
 MIN_WEIGHTS_TO_OVERLAP = 200
@@ -69,6 +70,7 @@ class Router:
         self.checker = Checker(replace(options, backend=options.backend_for(tally.name)), tally, self._refusals)
         self.routes, self.lock = self.checker.routes, fork_safe_lock()
         self.audit = False  # compare every call with the original
+        self.is_warm = False  # `warmup` has finished with it
         self.preparations = 0  # calls that went to watching, to new guards, or to a plan's first check
         self.ways, self.tickets = Ways(), Tickets()
         self._roles = LRU[Hashable, Roles](16)
@@ -88,9 +90,7 @@ class Router:
             return Refusal("it is being traced, or was given a tensor that is not an ordinary dense one")
         if fault := recorder_fault():
             return Refusal(fault, fault=True)
-        layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, *t.__dict__) for t in call.tensors]
-        kind = call.skeleton, *layouts, switches(), *devices, *[item.device for item in call.generators]
-        key = kind, repr(call.numbers), *map(id, call.objects)
+        kind, key = keys(call, devices)
         (roles := self._roles_for(call)).add(call)
         if isinstance(found := self._recall(call, key, roles, overlap), Guards):
             return Attempt(call, kind, key, roles, [Before(found, self.speculates)], seal=self._seal([found]))
@@ -100,7 +100,7 @@ class Router:
             return found
         if refusal := self._refusals.find(kind, key) or self._obstacle(call):
             return refusal
-        inputs, routes = [layout[:2] for layout in layouts], [] if self.audit else self.routes.values()
+        inputs, routes = [(t.shape, t.stride()) for t in call.tensors], [] if self.audit else self.routes.values()
         routes = [route for route in routes if not route.recording.seals]  # A sealed layer needs real values.
         resizable = [route.recording for route in routes if self.checker.vouches(route)]
         known = [route.recording for route in routes if route.recording.inputs == inputs]
@@ -126,6 +126,9 @@ class Router:
                 if run := run or route.start(call, values, answer.draws):
                     return run, answer
         return None
+
+    def recorder_for(self, attempt: Attempt) -> Recorder:
+        return Recorder(attempt.call, attempt.known, attempt.resizable, Inventory(self._module), self.speculates)
 
     def conclude(
         self, attempt: Attempt, recorder: Recorder, value: Any, roots: list[Any], repeats: bool, sealer: Sealer
@@ -261,6 +264,13 @@ class Router:
         verdict = self.checker.check(recorder, recording, attempt.roles, misses)
         self.preparations += verdict == Refusal() or (isinstance(verdict, Run) and verdict.route.plan is not known)
         return verdict
+
+
+def keys(call: Call, devices: Sequence[torch.device]) -> tuple[Hashable, Hashable]:
+    """Return an attempt's `kind` and `key`. `devices` are the default ones."""
+    layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, *t.__dict__) for t in call.tensors]
+    kind = call.skeleton, *layouts, switches(), *devices, *[item.device for item in call.generators]
+    return kind, (kind, repr(call.numbers), *map(id, call.objects))
 
 
 def _form(call: Call) -> Hashable:

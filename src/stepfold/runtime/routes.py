@@ -36,7 +36,8 @@ class Routes(LRU[RouteKey, Route]):
 
     def add(self, route: Route) -> None:
         least = 1 if route.plan.device.type == "cpu" else _MAX_OPERATIONS // MAX_GPU_ROUTES
-        self.put(route.key, route, max(least, min(len(route.recording.steps), _MAX_OPERATIONS // 4)))
+        most = _MAX_OPERATIONS // (MAX_GPU_ROUTES if route.plan.is_loop else 4)  # A loop's steps are in its plan once.
+        self.put(route.key, route, max(least, min(len(route.recording.steps), most)))
 
     def drop(self, routes: Iterable[Route]) -> None:
         """Remove routes whose weights are out of date, and with them every kept result."""

@@ -29,7 +29,6 @@ from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.router import Attempt, Router
 from stepfold.runtime.run import Run
 from stepfold.runtime.sealing import Sealer
-from stepfold.weights.inventory import Inventory
 
 logger = logging.getLogger("stepfold")
 
@@ -60,6 +59,7 @@ class Stage(Wrapper):
     )
     # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
     permanent = False
+    may_loop = False  # It can become the stage of a whole sampling loop.
 
     def __init__(self, module: nn.Module, method: str, name: str, options: Options, replaced: Any = None) -> None:
         self.module, self.method, self.options, self.replaced = module, method, options, replaced
@@ -82,6 +82,11 @@ class Stage(Wrapper):
     def _whole(self) -> Callable[..., Any]:
         """What the call that is being answered would have run."""
         return getattr(type(self.module), ENTRANCE).__get__(self.module) if context.entered is self else self.original
+
+    @property
+    def roots(self) -> list[Any]:
+        """What its guards start from."""
+        return [self.module, without_fetching(self._whole)]
 
     def wrapped(self) -> object:
         return self.replaced
@@ -139,7 +144,7 @@ class Stage(Wrapper):
         """
         if self._hidden is None:
             found = [vars(module).get("forward") for module in self.module.modules() if module is not self.module]
-            plain = [item for item in found if type(item) is Stage and item.replaced is None]
+            plain = [item for item in found if isinstance(item, Stage) and item.replaced is None and not item.permanent]
             self._hidden = [item for item in plain if vars(item.module).get("forward") is item]
             for stage in self._hidden:
                 vars(stage.module).pop("forward", None)
@@ -196,7 +201,7 @@ class Stage(Wrapper):
             router.note_refused(call, verdict)
             return value
         if isinstance(verdict, Attempt):
-            return self._record(router, verdict)
+            return self._attempt(router, verdict)
         run, answer = verdict
         if (outputs := self._run_engines(router, run)) is None:
             if not answer.draws:
@@ -207,9 +212,14 @@ class Stage(Wrapper):
             outputs = [tensors[slot] for slot in recording.outputs]
         return answer.result(outputs, call)
 
-    def _record(self, router: Router, attempt: Attempt) -> Any:
+    def _attempt(self, router: Router, attempt: Attempt) -> Any:
+        return self.record(router, attempt)
+
+    def record(self, router: Router, attempt: Attempt) -> Any:
         """Run the Python. Its value is the call's, with an engine's numbers in it if there is one."""
-        recorder = Recorder(attempt.call, attempt.known, attempt.resizable, Inventory(self.module), router.speculates)
+        recorder = router.recorder_for(attempt)
+        for before in attempt.before:
+            before.remember()
         sealer, inner = Sealer(recorder, router.tickets, *attempt.seal), dict[Stage, int]()
         try:
             try:
@@ -220,8 +230,7 @@ class Stage(Wrapper):
                     value = self._run_recorded(recorder)
             finally:
                 context.inner = context.sealer = context.hand_over = None
-            roots = [self.module, without_fetching(self._whole)]
-            verdict = router.conclude(attempt, recorder, value, roots, self._repeats(inner), sealer)
+            verdict = router.conclude(attempt, recorder, value, self.roots, self._repeats(inner), sealer)
             if isinstance(verdict, Refusal):
                 self._count_refusal(verdict)
             elif (outputs := self._run_engines(router, verdict)) is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfold.base import background
 from stepfold.base.accuracy import numbers_in, psnr, relative_error
 from stepfold.errors import UsageError
 from stepfold.runtime import trials
@@ -24,6 +25,10 @@ Stages = Callable[[], list[Stage]]
 def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str | None]:
     """Return the whole request's relative error and PSNR, and anything that the user should know about them."""
     note = None
+    background.lend(None)
+    for stage in stages():
+        if stage.router:
+            stage.router.is_warm = False
     for seed in range(MAX_REQUESTS):
         before = _unfinished(stages())
         actual = _request(run, seed)
@@ -53,6 +58,8 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
             raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
         if relative_error(actual, expected) > limit:
             note = "Every call matches the original. The request amplifies rounding, or depends on more than its seed."
+    for router in [stage.router for stage in stages() if stage.router]:
+        router.is_warm = True
     return relative_error(actual, expected), psnr(actual, expected), note
 
 

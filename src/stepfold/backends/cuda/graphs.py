@@ -15,7 +15,7 @@ from torch.fx import Graph
 from stepfold.backends.base import Engine, Job
 from stepfold.backends.cuda.choice import remembering
 from stepfold.backends.tracing import hiding_warnings
-from stepfold.base import torch_private
+from stepfold.base import background, torch_private
 from stepfold.base.lane import Lane
 from stepfold.base.lru import LRU
 from stepfold.base.machine import collector_paused, fork_safe_lock
@@ -92,9 +92,16 @@ class _Graphed:
         self._addresses: list[int] = []
         # False stands for shapes that cannot be recorded.
         self._recordings: LRU[Hashable, _Recording | Literal[False]] = LRU(MAX_GRAPHS)
+        # Shapes that have run beside a control loop, whose next two calls share the rest of a recording's work.
+        self._rehearsed: dict[Hashable, list[Tensor] | None] = {}  # After the first: its results, if it did not wait.
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if background.is_worker():  # During a capture, other threads could neither draw nor wait for the device.
+            self._rehearsed[_shapes(inputs)] = None
+            return self._engine(*inputs)
         with self._lane.lock:
+            if self._rehearsed and self._rehearsed.get(_shapes(inputs), True) is None:
+                return self._probe(inputs)
             recording = self._recording(inputs)
             if recording is None:
                 return self._engine(*inputs)
@@ -112,7 +119,7 @@ class _Graphed:
         if addresses != self._addresses:
             self._recordings.clear()
             self._addresses = addresses
-        key = tuple(map(Tensor.size, inputs))
+        key = _shapes(inputs)
         if (recording := self._recordings.get(key)) is None:
             recording = self._recordings.put(key, self._record(inputs) or False)
         return recording or None
@@ -131,18 +138,35 @@ class _Graphed:
         _copy(targets, values)
         recording.sources = sources
 
+    def _probe(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Answer without a graph, and find out meanwhile whether there can be one."""
+        lane, results = self._lane, list[Tensor]()
+        with _capturing, lane.turn(), torch.cuda.stream(lane.stream):
+            waits = _waits(
+                partial(
+                    lambda *moved: results.extend(self._engine(*moved)), *[tensor.to(lane.device) for tensor in inputs]
+                )
+            )
+        self._rehearsed[_shapes(inputs)] = [] if waits else results
+        return [tensor.clone() for tensor in results]
+
     def _record(self, inputs: Sequence[Tensor]) -> _Recording | None:
         lane = self._lane
         with _capturing, lane.turn(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(lane.stream):
             static = [tensor.to(lane.device, copy=True) for tensor in inputs]
             run = partial(self._engine, *static)
             # Kernels are compiled and chosen, and workspaces allocated, on a first run.
-            outputs = list(map(torch.empty_like, run()))
-            graph = None if _waits(run) else _capture(lambda: _copy(outputs, run()), lane)
+            probed = self._rehearsed.pop(_shapes(inputs), None)
+            outputs = list(map(torch.empty_like, probed or run()))
+            graph = None if not probed and _waits(run) else _capture(lambda: _copy(outputs, run()), lane)
         if graph is None:
             self.provider = "CUDA"
             return None
         return _Recording(graph, static, outputs, [lambda: None] * len(inputs))
+
+
+def _shapes(inputs: Sequence[Tensor]) -> Hashable:
+    return tuple(map(Tensor.size, inputs))
 
 
 def _waits(run: Callable[[], object]) -> bool:
