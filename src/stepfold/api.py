@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stepfold import backends, lossy
-from stepfold.base import machine
+from stepfold.base import background, machine
 from stepfold.base.libraries import execution_device
 from stepfold.base.options import Options, Runtime
 from stepfold.errors import UsageError
@@ -141,6 +141,7 @@ def export(
     """
     from stepfold.files.export import export_stages
 
+    background.lend(None)  # Tracing moves switches that every thread shares.
     return export_stages(target, Path(directory).expanduser(), format, dynamic, whole_loop)
 
 

@@ -29,7 +29,7 @@ def crowded():
 
 
 def is_quiet(edits):
-    return edits.are_undone(lambda: False)
+    return edits.are_undone(lambda _: False)
 
 
 @pytest.mark.parametrize("make", [Thing, crowded, lambda: types.SimpleNamespace(a=1)])
@@ -61,7 +61,7 @@ def test_an_edit_stays_in_doubt_until_a_comparison_clears_it():
     edits = Edits([table := {}])
     table[1] = 1
     assert not is_quiet(edits) and not is_quiet(edits)
-    assert edits.are_undone(lambda: True) and is_quiet(edits)
+    assert edits.are_undone(lambda _: True) and is_quiet(edits)
 
 
 def test_other_dicts_do_not_count_and_cannot_hide_an_edit():
@@ -72,3 +72,14 @@ def test_other_dicts_do_not_count_and_cannot_hide_an_edit():
     for i in range(RING):
         other[0] = i
     assert not is_quiet(edits)
+
+
+def test_only_the_dicts_that_were_edited_are_compared_wherever_the_ring_stands():
+    edits, asked = Edits(tables := [{}, {}, {}]), []
+    for turn in range(5):
+        tables[0][0] = turn
+        for i in range(RING // 3):
+            tables[2][0] = i
+        asked.clear()
+        assert edits.are_undone(lambda key: asked.append(key) or True)
+        assert sorted(asked) == sorted([id(tables[0]), id(tables[2])])

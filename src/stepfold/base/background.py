@@ -24,6 +24,8 @@ from stepfold.base.torch_private import release_threads
 _MAX_WAITING = 16
 # Outside the foreground, other threads wait this long for the interpreter's lock. Python's default is 5 ms.
 _SWITCH_SECONDS = 1e-4
+# A shorter gap between two calls is not worth waking for.
+_GRACE_SECONDS = 1e-3
 # A foreground that stays at one instruction may be waiting for a lock that the worker holds. If the process is idle,
 # one poll shows that.
 _POLL_SECONDS, _STUCK_POLLS = 0.02, 50
@@ -95,7 +97,12 @@ class _Worker:
 
     def _wait(self) -> None:
         polls, place = 0, None
-        while self.busy and not self._needed:
+        while not self._needed:
+            if not self.busy:
+                if (early := self.freed + _GRACE_SECONDS - now()) <= 0:
+                    return
+                time.sleep(early)
+                continue
             self.wake.clear()
             used = time.process_time()
             if self.busy and not self.wake.wait(_POLL_SECONDS):

@@ -39,14 +39,15 @@ class Edits:
             self._watch(table)  # type: ignore[misc]
         self._cleared = _log[0]
 
-    def are_undone(self, unchanged: Callable[[], bool]) -> bool:
-        """Tell whether the dicts are as they were. `unchanged` compares them, and is called only after an edit."""
+    def are_undone(self, unchanged: Callable[[int], bool]) -> bool:
+        """Tell whether the dicts are as they were. `unchanged` compares one, by its id, if it may have been edited."""
         start, stop = self._cleared, _log[0]
         if self._watch and start == stop:
             return True
-        edited = [_log[1 + i % RING] for i in range(start, min(stop, start + RING))]
+        first, count = 1 + start % RING, min(stop - start, RING)
+        edited = _log[first : first + count] + _log[1 : max(1, first + count - RING)]
         known = self._watch and _log[0] - start <= RING
-        if not (known and self._addresses.isdisjoint(edited)) and not unchanged():
+        if not all(map(unchanged, self._addresses.intersection(edited) if known else self._addresses)):
             return False
         self._cleared = stop
         return True

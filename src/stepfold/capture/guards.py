@@ -5,7 +5,8 @@ A step empties the processor's caches, so the test touches as few objects as it 
 
 import ctypes
 import gc
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import chain, repeat
 from operator import attrgetter, call
 from typing import Any
@@ -21,22 +22,21 @@ from stepfold.capture.walk import ABSENT, Walk, is_same
 from stepfold.weights.packed import is_subclass
 
 _describe = attrgetter("shape", "dtype", "device", "requires_grad")
+_bases = attrgetter("__mro__")
 
 
 class Guards(Walk):
     def __init__(self, roots: Iterable[Any], profile: Profile | Walk, places: Sequence[Place] = ()) -> None:
         super().__init__(roots, profile, places)
-        scopes, names, objects = list(self._lookups.values()), [name for _, name in self._lookups], self._objects
-        self._edits = Edits(self._tables)
-        keys, values = list(map(dict.keys, self._tables)), map(dict.values, filter(dict.__len__, self._tables))
-        self._groups = (
-            _Members(keys, [*filter(None, keys), *values], tuple),
-            _Members(
-                [*self._containers, *self._sized],
-                self._containers,
-                lambda: chain(map(dict.get, scopes, names, repeat(ABSENT)), gc.get_referents(*objects)),
-            ),
-        )
+        # For each dict, the names that are looked up in it, or None if all its entries count.
+        self._dicts: dict[int, tuple[dict[Any, Any], list[str] | None]] = {}
+        for (key, name), scope in self._lookups.items():
+            self._dicts.setdefault(key, (scope, []))[1].append(name)  # type: ignore[union-attr]
+        self._dicts |= {id(table): (table, None) for table in self._tables}
+        self._edits = Edits([table for table, _ in self._dicts.values()])
+        self._entries = {key: _entries(*item) for key, item in self._dicts.items()}
+        self._lengths, self._members = self._measure(), self._read_members()
+        self._package_sizes = list(map(len, self._packages))
         # `swap_tensors` gives a tensor another's attributes.
         self._subclassed = list(filter(is_subclass, self.tensors))
         self._answers, self._kinds = list(map(call, self._probes)), self._describe_tensors()
@@ -44,8 +44,10 @@ class Guards(Walk):
     def hold(self) -> bool:
         try:
             return (
-                self._edits.are_undone(self._groups[0].unchanged)
-                and self._groups[1].unchanged()
+                self._edits.are_undone(self._has_its_entries)
+                and self._measure() == self._lengths
+                and self._has_its_members()
+                and self._gained_no_name()
                 and self._describe_tensors() == self._kinds
                 and list(map(call, self._probes)) == self._answers
             )
@@ -64,29 +66,51 @@ class Guards(Walk):
         """A ticket is stepfold's own, and its lender watches for changes."""
         return all(id(tensor) in self.seen or lender_of(tensor) for tensor in tensors)
 
+    def _has_its_entries(self, key: int) -> bool:
+        if same := _are_same(entries := _entries(*self._dicts[key]), self._entries[key]):
+            self._entries[key] = entries
+        return same
+
+    def _has_its_members(self) -> bool:
+        if same := _are_same(members := self._read_members(), self._members):
+            self._members = members
+        return same
+
+    def _measure(self) -> list[int]:
+        return [*map(len, self._containers), *map(len, self._sized)]
+
+    def _read_members(self) -> tuple[Any, ...]:
+        return (
+            *chain.from_iterable(self._containers),
+            *gc.get_referents(*self._objects),
+            *map(ContextVar.get, self._variables, repeat(ABSENT)),
+            *map(_bases, self._classes),
+        )
+
+    def _gained_no_name(self) -> bool:
+        """Tell whether the libraries' modules still lack all that the code might look for in vain."""
+        if (sizes := list(map(len, self._packages))) == self._package_sizes:
+            return True
+        names = self._names | {"__getattr__"}
+        found = ((id(scope), name) for scope in self._packages for name in names.intersection(scope))
+        if same := all(key in self._lookups or (key[1][:2] == "__" and key[1] != "__getattr__") for key in found):
+            self._package_sizes = sizes
+        return same
+
     def _describe_tensors(self) -> list[Any]:
         with without_subclasses():
             return [*map(_describe, self.tensors), *map(id, map(vars, self._subclassed))]
 
 
-class _Members:
-    """The lengths of some containers, the members of some, and whatever `more` gives."""
+def _entries(table: dict[Any, Any], names: list[str] | None) -> tuple[Any, ...]:
+    if names is None:
+        return *dict.keys(table), *dict.values(table)
+    return tuple(map(dict.get, repeat(table), names, repeat(ABSENT)))
 
-    def __init__(self, sized: Sequence[Collection[Any]], views: Sequence[Iterable[Any]], more: Callable[[], Any]):
-        self._sized, self._views, self._more = sized, views, more
-        self.lengths, self.members = list(map(len, sized)), self._read()
 
-    def unchanged(self) -> bool:
-        if list(map(len, self._sized)) != self.lengths:
-            return False
-        members = self._read()
-        # A number that has been written again is another object, which no code can tell from the first.
-        if same := _pointers(members) == _pointers(self.members) or is_same(members, self.members):
-            self.members = members
-        return same
-
-    def _read(self) -> tuple[Any, ...]:
-        return *chain.from_iterable(self._views), *self._more()
+def _are_same(new: tuple[Any, ...], old: tuple[Any, ...]) -> bool:
+    """A number that has been written again is another object, which no code can tell from the first."""
+    return _pointers(new) == _pointers(old) or is_same(new, old)
 
 
 def _pointers(objects: tuple[Any, ...]) -> bytes:

@@ -211,7 +211,7 @@ class Recorder(Tape, TorchFunctionMode):
         if compared is None and tensor.is_floating_point() and not self.following:
             self.measures |= self._is_computed([self._slot(tensor)])
         if self.measures and self.speculates:
-            raise Unfit("it takes a number that its layers compute out of torch, and does more than compare it")
+            raise Unfit("it reads a float that its layers compute, and does more than compare it")
         if not (compared and self.speculates):
             return self._read(function, args, kwargs)
         exact = self._operate(aten._to_copy.default, (tensor,), {"dtype": torch.float64})

@@ -3,7 +3,7 @@
 Unlike `deepcopy`, this runs none of the model's code, and shares whatever it cannot see into.
 """
 
-import copyreg
+import contextlib
 import enum
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -58,9 +58,10 @@ class Replicator:
             for name, item in list(dict.items(state)):
                 if not (isinstance(item, Wrapper) and item.wrapped() is None):
                     table[name] = self.copy(item)
-        for name in copyreg._slotnames(kind) if hasattr(kind, "__slots__") else ():  # type: ignore[attr-defined]
-            if hasattr(value, name):
-                object.__setattr__(twin, name, self.copy(getattr(value, name)))
+        members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values())
+        for slot in [item for item in members if isinstance(item, types.MemberDescriptorType)]:
+            with contextlib.suppress(AttributeError):  # It is empty.
+                slot.__set__(twin, self.copy(slot.__get__(value)))
         return twin
 
     def _other(self, value: Any, base: type) -> Any:

@@ -74,7 +74,10 @@ class Walk:
         self._tables: list[dict[Any, Any]] = []  # by their keys and values
         self._containers: list[Collection[Any]] = []  # by their members
         self._sized: list[Collection[Any]] = []  # by their length alone
+        self._packages: list[Collection[Any]] = []  # by the names that they gain, since any import may add one
         self._objects: list[Any] = []  # by what they refer to: class, attributes, slots, code, contents
+        self._variables: list[contextvars.ContextVar[Any]] = []  # by their values
+        self._classes: list[type] = []  # by their bases
         self._lookups: dict[tuple[int, str], dict[str, Any]] = {}  # names in a namespace
         self._probes: list[Callable[[], object]] = list(filter(self._can_probe, self.getters))
         self._probes += [self.state.has_its_form] if places else []
@@ -137,7 +140,8 @@ class Walk:
             self._class(value)
         elif issubclass(kind, (types.ModuleType, *_BY_NAME)):
             self._modules.append(value)
-            self._sized.append(vars(value))
+            is_package = isinstance(value, types.ModuleType) and is_library(vars(value))
+            (self._packages if is_package else self._sized).append(vars(value))
             self._pending.append(kind)
         elif value is sys.modules:
             self.opaque = "it holds sys.modules"
@@ -192,7 +196,6 @@ class Walk:
     def _special(self, value: Any, base: type) -> None:
         """Follow what is written in C and keeps its state to itself."""
         readers: dict[type, Callable[[], list[Any]]] = {
-            contextvars.ContextVar: lambda: [value.get(ABSENT), *gc.get_referents(value)],
             threading.local: lambda: [*vars(value), *vars(value).values(), type(value)],
             weakref.ref: lambda: [value()],
             _CACHED: lambda: sorted(gc.get_referents(value), key=id),
@@ -200,6 +203,9 @@ class Walk:
         if base in readers:
             self._pending += (members := readers[base]())
             self._probes.append(partial(_are_same, readers[base], members))
+        elif base is contextvars.ContextVar:
+            self._variables.append(value)
+            self._pending += [value.get(ABSENT), *gc.get_referents(value)]
         elif isinstance(value, torch.Generator):
             self.generators.append(value)
         elif base is types.BuiltinFunctionType:
@@ -221,7 +227,7 @@ class Walk:
             members = vars(kind)
             # A handle's class counts the hooks that were ever added, only to give each a key of its own.
             self._tables += gc.get_referents(members) if kind is not RemovableHandle else ()
-            self._probes.append(partial(getattr, kind, "__mro__")) if kind.__bases__ != (object,) else None
+            self._classes += [kind] if kind.__bases__ != (object,) else []
             self._pending += [*kind.__bases__, type(kind)]
             by_name = str(kind.__module__).startswith("tqdm")  # It lists the bars, which move at every step.
             for name, item in members.items():
@@ -262,6 +268,8 @@ class Walk:
             name for name in scope if name == "__getattr__" or (name[:2] != "__" and (whole or name in self._names))
         ]:
             value = self._look_up(scope, name)
+            if name == "_modules" and not whole:  # The name is nn.Module's. Here it lists what could be imported.
+                continue
             foreign = isinstance(value, types.ModuleType) and is_library(vars(value))
             if not foreign or value.__name__.startswith(str(scope.get("__name__"))):
                 self._global(value, scope)

@@ -73,5 +73,5 @@ class State(Guards):
                 return places.setdefault(id(value), len(places)), type(value)
             return id(value)
 
-        values = [self._answers, self._kinds, *(describe(item) for group in self._groups for item in group.members)]
-        return [*(group.lengths for group in self._groups), *values]
+        groups = *self._entries.values(), self._members
+        return [self._lengths, self._answers, self._kinds, *map(describe, groups)]

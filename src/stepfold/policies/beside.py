@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ logger = logging.getLogger("stepfold")
 
 PREPARING = "a program for such calls is being prepared"
 _REHEARSED, _RECORDED, _IN_THE_CALL = range(3)
-# A loop that leaves no time between its chunks waits for this share of each, so that a new program does get made.
-_LENT_SHARE = 0.15
+# A loop that leaves no time between its chunks waits for a share of each, once so many of one kind have had no program.
+_LENT_SHARE, _PATIENT_CALLS = 0.15, 16
 # Once this many programs in a row have served no call, another is made only now and then.
 _MAX_UNUSED = 24
 
@@ -54,7 +55,7 @@ class WaitingRouter(LoopRouter):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._understudy: Understudy | None = None
-        self._ways = LRU[Hashable, int](256)
+        self._ways, self._waits = LRU[Hashable, int](256), LRU[Hashable, int](256)
         self._learnt = deque[tuple[Script, Guards, Answer]]()
         self._unused = 0
 
@@ -77,18 +78,23 @@ class WaitingRouter(LoopRouter):
             return None
         start, guards = now(), next((item.guards for item in attempt.before if not item.guards.opaque), None)
         if background.is_waiting((id(self), attempt.key)):
-            return partial(_lend, start)
+            return partial(self._lend, attempt.key, start)
         if not guards or self._tally.dry_reason or self._ways.get(attempt.key):
             # To conclude a recorded call takes a lock that the worker may hold.
-            return partial(_lend, start) if background.has_work() else None
+            return partial(self._lend, attempt.key, start) if background.has_work() else None
         self._unused += 1
         if self._unused > _MAX_UNUSED and self._unused % PAUSE:
-            return partial(_lend, start)
+            return partial(self._lend, attempt.key, start)
         call = attempt.call
         devices = _devices([*call.tensors, *guards.tensors])
         streams = Streams(devices, [*call.generators, *guards.generators])
         script = Script(attempt.key, _copy(call), guards, list(map(exact_copy, guards.state.read().tensors)), streams)
         return partial(self._cast, stage, script, call, devices)
+
+    def _lend(self, key: Hashable, start: float, _: Any) -> None:
+        owed = _LENT_SHARE * (now() - start) - (start - background.idle_since())
+        if self._waits.put(key, (self._waits.get(key) or 0) + 1) >= _PATIENT_CALLS and owed > 0:
+            background.lend(owed)
 
     def _cast(self, stage: Any, script: Script, call: Call, devices: set[torch.device], value: Any) -> None:
         with self._or_else(script.key, _RECORDED):
@@ -143,17 +149,12 @@ class WaitingRouter(LoopRouter):
             self._ways.put(key, way)
 
 
-def _lend(start: float, _: Any) -> None:
-    if (owed := _LENT_SHARE * (now() - start) - (start - background.idle_since())) > 0:
-        background.lend(owed)
-
-
 def _copy(call: Call) -> Call:
     return Call(*rebuild_arguments(call, list(map(exact_copy, call.tensors)), call.numbers))
 
 
 def _devices(tensors: Iterable[Tensor]) -> set[torch.device]:
-    return {torch.device("cpu"), *(tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta))}
+    return {torch.device("cpu"), *map(attrgetter("device"), tensors)} - {torch.device("meta")}
 
 
 def _settings(devices: set[torch.device]) -> contextlib.AbstractContextManager[None]:

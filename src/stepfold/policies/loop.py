@@ -31,6 +31,7 @@ from stepfold.runtime import readback
 from stepfold.runtime.context import context, standing_aside
 from stepfold.runtime.install import title
 from stepfold.runtime.refusals import Refusal
+from stepfold.runtime.roles import LONG
 from stepfold.runtime.router import Attempt, Router
 from stepfold.runtime.stage import LOOP_CALLS, Stage
 from stepfold.runtime.ways import Ways
@@ -111,10 +112,10 @@ class Forward(_Candidate):
 
     def _run_recorded(self, recorder: Recorder) -> Any:
         value = super()._run_recorded(recorder)
-        is_long = recorder.length > self.routing().max_unrolled
-        is_fit = not (recorder.measures or recorder.inventory.cached or context.entered is self)
-        if is_fit and (recorder.draws or recorder.branches or is_long) and not recorder.following:
-            self.found = recorder.cycles() >= (1 if is_long else LOOP_CALLS)
+        is_fit = not (recorder.measures or recorder.inventory.cached or recorder.following or context.entered is self)
+        if is_fit and (recorder.draws or recorder.branches or recorder.length >= LONG):
+            was_cut_short = recorder.length > self.routing().max_unrolled
+            self.found = recorder.cycles() >= (1 if was_cut_short else LOOP_CALLS)
         return value
 
     def record(self, router: Router, attempt: Attempt) -> Any:

@@ -44,6 +44,11 @@ class LoopRouter(Router):
         is_declined = self._declined is not None and self._declined.reason != GRADIENTS
         return not self._was_fit and (is_declined or bool(self._tally.dry_reason))
 
+    def route(self, call: Call, overlap: bool) -> tuple[Run, Answer] | Attempt | Refusal:
+        verdict = super().route(call, overlap)
+        is_new = isinstance(verdict, Attempt) and not verdict.before  # Guards that hold vouch for the hooks.
+        return Refusal(reason) if is_new and (reason := libraries.hook_obstacle(self._module)) else verdict
+
     def recorder_for(self, attempt: Attempt) -> Recorder:
         self._volatile |= Glance(self._module).changed_since(self._glance)
         recorder = super().recorder_for(attempt)
@@ -95,8 +100,7 @@ class LoopRouter(Router):
 
     def _obstacle(self, call: Call) -> Refusal | None:
         """Gradients are none, since such a method often turns them off for itself."""
-        reason = libraries.hook_obstacle(self._module)
-        return Refusal(reason, delegate=True) if reason else None
+        return None
 
 
 def _parts_at(answer: Answer, other: Answer, number: int) -> bool:

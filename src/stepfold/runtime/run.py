@@ -108,9 +108,16 @@ class Route:
     def parameters(self) -> list[Tensor]:
         return [tensor for tensor in self.weights.tensors if isinstance(tensor, torch.nn.Parameter)]
 
+    def _numbers(self, scalars: Sequence[float]) -> dict[str, float] | None:
+        """An answer brings the same list every time, and a loop's has thousands."""
+        known = vars(self).get("_latest")
+        if not (known and known[0] is scalars):
+            known = vars(self)["_latest"] = scalars, self.pattern.numbers(scalars)
+        return known[1]  # type: ignore[no-any-return]
+
     def start(self, call: Call, values: Values, draws: Sequence[Draw] = ()) -> "Run | None":
         """Draw the noise and return a run, unless the call has other numbers or holds other tensors."""
-        numbers, (weights, state) = self.pattern.numbers(values.scalars), self.pattern.divide(values.held)
+        numbers, (weights, state) = self._numbers(values.scalars), self.pattern.divide(values.held)
         if numbers is None or not all(map(is_, weights, self.weights.tensors)):
             return None
         if any(numbers[name] != value for name, value in self.merged.items()):
@@ -191,6 +198,8 @@ class Run:
         plan, kept = self.route.plan, self.route.kept
         if not plan.keeps_results or (self._remote and (plan.roles or kept.misses >= PATIENCE)):
             return self._run_on_guesses() or self._run_parts()
+        if plan.is_loop:  # Its noise is new.
+            return self._run_parts()
         # Looking costs a short call as much as running does, so after many misses it looks only now and then.
         if kept.misses >= PATIENCE and kept.misses % PATIENCE > 1 and self.route.choices[-1].fastest < _SHORT_SECONDS:
             kept.misses += 1

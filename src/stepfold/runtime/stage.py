@@ -112,8 +112,10 @@ class Stage(Wrapper):
             return self.original(*args, **kwargs)
         if torch_private.frame_compiler() is not None:
             return self._for_dynamo()(*args, **kwargs)
-        if context.inner is not None:
-            context.inner[self] = context.inner.get(self, 0) + 1
+        if (inner := context.inner) is not None:
+            inner[self] = inner.get(self, 0) + 1
+            if not context.sealer:
+                return self.original(*args, **kwargs)
             if context.hand_over and not context.sealer.depth:
                 context.hand_over(self)
         if context.inner is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfold.backends.cpu.replay import PLAIN_CALLS
 from stepfold.base import background
 from stepfold.base.accuracy import numbers_in, psnr, relative_error
 from stepfold.errors import UsageError
@@ -46,6 +47,10 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
         note = f"Stages were still changing after {MAX_REQUESTS} requests."
     for router in routers:
         router.checker.horizon = 0.0
+    # A small engine records its launches on one of its first calls, and a whole loop's has only one a request.
+    for _ in range(PLAIN_CALLS if any(router.speculates and router.latest for router in routers) else 0):
+        seed += 1
+        actual = _request(run, seed)
 
     with _set(stages(), "enabled", False):
         expected = _request(run, seed)
