@@ -15,7 +15,8 @@ from stepfold.backends.cpu import kernels, spots
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.lowering import lower_to_kernels
 from stepfold.backends.cpu.lowering.halves import widen_halves
-from stepfold.backends.cpu.replay import Replayed, suits_replay
+from stepfold.backends.cpu.replay.choice import suits_replay
+from stepfold.backends.cpu.replay.engine import Replayed
 from stepfold.backends.cuda.graphs import on_device, on_gpu
 from stepfold.base.options import Runtime
 from stepfold.graph.function import to_function, with_callees

@@ -93,6 +93,7 @@ class Loader:
             graph = with_typical_sizes(part.graph, sizes) if name == "torch" and part.dynamic else duplicate(part.graph)
         rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.pieces), stored=self._stored[part.name])
         rewrites.digests = {name: weight.digest for name, weight in order.weights.items()}
+        rewrites.repeated = part.name == "body"
         backend.lower(graph, plan.device, rewrites)
         self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name in ("step", "body") else {})}
 

@@ -51,6 +51,7 @@ class Rewrites:
     counts: Counter[str] = field(default_factory=Counter)
     stored: Stored = field(default_factory=lambda: LRU(0))  # by engines for other sizes
     digests: Mapping[str, Hashable] = field(default_factory=dict)  # of the weights, by name
+    repeated: bool = False  # The graph is a loop's body.
 
     def apply(self, name: str, rewrite: Callable[..., int], graph: Graph, *args: Any) -> None:
         if name not in self.skip and (changed := rewrite(graph, *args)):

@@ -7,9 +7,12 @@ import pytest
 import torch
 from formulas import Formula, rewrite
 from helpers import error, only, pair
+from torch import nn
 from torch.nn import functional as F
 
+import stepfold
 from stepfold.backends.cpu import kernels, spots
+from stepfold.backends.cpu.replay.tape import Tape, _Launches
 from stepfold.base import machine
 
 pytestmark = pytest.mark.skipif(not kernels.supported(), reason="this processor has neither AVX2 nor AVX-512")
@@ -43,6 +46,21 @@ def test_a_unet_on_short_sequences(seed, launches, monkeypatch):
     passes = lowered(unet, *inputs, shapes=shapes, memory="low" if seed % 2 else "default")
     assert passes["convolution"] == 4
     assert launches["linear"] == 5 and launches["combine_runs"] == 1 and launches["run_rows"] >= 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_wide_sequences_go_by_tiles_that_keep_outliers_in_their_windows(seed, launches):
+    rng = random.Random(seed)
+    taps, length, padding = (3, 5)[seed % 2], rng.randint(20, 40), rng.randint(0, 2)
+    module = Formula(lambda x, w, b: F.conv1d(x, w, b, padding=padding), (330, 400 + seed, taps), (330,))
+    x = torch.randn(2, 400 + seed, length)
+    fast, reference = pair(module, backend="torch")
+    assert error(fast(x), reference(x)) < 2e-6
+    assert only(fast).passes["winograd"] == 1 and launches["linear"] == taps + 1
+    x[0, 7, rng.randrange(length)] = 1e9
+    actual, expected = fast(x), reference(x)
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-5 and only(fast).eager_calls == 0
+    assert "winograd" not in rewrite(stepfold.restore(module), x, memory="low")
 
 
 @pytest.mark.parametrize(
@@ -219,3 +237,60 @@ def test_a_replay_follows_the_weights(change, launches):
             old.fill_(math.nan) if change == "move" else None
     inputs = step_inputs()
     assert error(fast(*inputs), reference(*inputs)) < 2e-5
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_tape_makes_torchs_copies_natively(seed):
+    rng = random.Random(seed)
+    shape, dtype = (
+        [rng.randint(2, 4) for _ in range(rng.randint(1, 4))],
+        rng.choice([torch.float32, torch.int64, torch.bool]),
+    )
+    order, axis = rng.sample(range(len(shape)), len(shape)), rng.randrange(-len(shape), len(shape))
+    amounts = [rng.randint(-1, 2) for _ in range(2 * rng.randint(1, len(shape)))]
+
+    def moves(x):
+        x = x.permute(order)
+        joined = torch.cat([x, x.new_zeros(0), x[..., :1].expand_as(x), torch.ones(x.shape, dtype=dtype)], axis)
+        return (
+            F.pad(joined[..., ::2].contiguous(), [abs(n) for n in amounts[:2]]),
+            F.pad(x, amounts, value=1),
+            torch.stack([x, x], axis),
+        )
+
+    tape, (first, second) = Tape(), (4 * torch.rand(2, *shape)).floor().to(dtype)
+    tape.record(moves, [first])
+    assert tape.is_whole and tape.check([second], moves(second)) and tape.is_checked
+    assert type(tape._steps[-1]) is _Launches
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(32, 64), nn.SiLU(), nn.Linear(64, 32))
+        self.matrices = nn.Parameter(torch.randn(3, 32, 20) / 6)
+
+    def sample(self, x, robot):
+        matrix = self.matrices[robot]
+        for _ in range(12):
+            x = x - 0.1 * F.pad(torch.bmm(self.net(x), matrix), (5, 7))
+        return x
+
+
+def test_a_replayed_loop_takes_in_its_steps_and_yields_to_a_thread_that_runs_one(monkeypatch, caplog):
+    fast, reference = pair(Looping(), backend="torch")
+    replays, replay = [], Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda tape, inputs: replays.append(tape) or replay(tape, inputs))
+
+    def request(seed):
+        replays.clear()
+        inputs = torch.randn(1, 9, 32), torch.tensor([seed % 3])
+        assert error(fast.sample(*inputs), reference.sample(*inputs)) < 1e-5
+
+    for seed in range(12):
+        request(seed)
+    (outer,) = replays
+    assert [type(step) for step in outer._steps] == [_Launches] and not caplog.records
+    with next(iter(outer._spliced))._lock:
+        request(1)
+    assert len(replays) > 10 and only(fast).eager_calls == 0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels import buffers
+from stepfold.backends.cpu.kernels.epilogue import aligned
 from stepfold.backends.cpu.kernels.launch import Kernel, at, bits, invoke, threads_for_products, unbits, unpack
 from stepfold.backends.cpu.kernels.product import LINE, multiplier
 from stepfold.backends.cpu.kernels.simd import (
@@ -28,6 +29,7 @@ from stepfold.backends.cpu.kernels.simd import (
     pair_along,
     prefetch,
     read,
+    read_byte,
     rough_exp,
     splat,
     store,
@@ -35,12 +37,15 @@ from stepfold.backends.cpu.kernels.simd import (
     unless_nan,
     write,
 )
+from stepfold.base.tensors import address
 
 _KEYS = 16 * ROWS  # scored at a time
 # A score this far below the best has a weight of exactly zero in single precision.
 _UNDERFLOW = 110
 # Peaks start here, so that a score of minus infinity gets a weight of zero even when it is the best so far.
 _LOWEST = torch.finfo(torch.float32).min
+with torch.inference_mode(False):
+    _ZERO, _HIDDEN, _NAN = torch.tensor([0, -math.inf, math.nan], dtype=torch.float32, device="cpu")
 
 
 def attend(
@@ -69,7 +74,7 @@ def attend(
     prune = prune and not by_query
     if mask is not None:
         if mask.dtype is torch.bool:
-            mask = torch.where(mask, 0.0, -math.inf).float()
+            mask = _choose(mask, _ZERO, _HIDDEN)
         elif prune:  # A finite mask, such as -10000, excludes a key only if no score can make up for it.
             reach = _UNDERFLOW + 2 * abs(scale) * depth * float(query.abs().amax() * key.abs().amax())
         if by_query:
@@ -96,8 +101,26 @@ def attend(
 
 def replacing(mask: Tensor, fill: Tensor | float) -> Tensor:
     """Return the mask that `replaces` scores as `where(mask, scores, tensor)` or `masked_fill(mask, number)` does."""
-    chosen = torch.where(mask, math.nan, fill) if isinstance(fill, Tensor) else torch.where(mask, fill, math.nan)
-    return chosen.float()[(None,) * (4 - chosen.ndim)]
+    if not isinstance(fill, Tensor):
+        chosen = _choose(mask, _NAN.new_full((), fill), _NAN)
+    else:
+        chosen = torch.where(mask, _NAN, fill) if fill.ndim else _choose(mask, _NAN, aligned(fill))
+    return chosen[(None,) * (4 - chosen.ndim)]
+
+
+def _choose(mask: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    """`torch.where` for two single floats. On a small mask that takes as long as the attention."""
+    mask, out = mask.contiguous(), buffers.empty(mask.shape)
+    _write_choices(1, address(mask), mask.numel(), at(then), at(otherwise), at(out))
+    return out
+
+
+@Kernel
+def _write_choices(begin: int, end: int, context: int) -> None:
+    _, mask, count, then, otherwise, out = unpack(context, 0, 6)
+    first, second = read(then), read(otherwise)
+    for i in range(count):
+        write(out + i, first if read_byte(mask + i) else second)
 
 
 def _along_keys(mask: Tensor, keys: int) -> Tensor:
@@ -257,8 +280,9 @@ def _attend(begin: int, end: int, context: int) -> None:
     blocks, gathered, kept = (queries + PANEL - 1) // PANEL, -1, 0
     for item in range(batch * heads * blocks * begin // threads, batch * heads * blocks * end // threads):
         n, head, first = item // (blocks * heads), item // blocks % heads, item % blocks * PANEL
-        if item // blocks != gathered:
-            gathered, shared = item // blocks, head // sharing
+        group = item // blocks // (1 if m[2] else sharing)  # of heads with the same keys, values and mask
+        if group != gathered:
+            gathered, shared = group, head // sharing
             key, value = k[0] + n * k[1] + shared * k[2], v[0] + n * v[1] + shared * v[2]
             sources = (key, k[3], value, v[3], m[0] + n * m[1] + head * m[2], m[3])
             targets = (kept_keys, kept_values, biases, counts)

@@ -126,17 +126,25 @@ class Routine:
 class Kernel(Routine):
     """Decorates `function(begin, end, context)`, which does the work of threads `begin` to `end`.
 
-    `context` holds the number of threads, then the launch's arguments: `unpack` reads them.
+    `context` holds the number of threads, then the launch's arguments: `unpack` reads them. After those come zeros, a
+    cache line for each thread and one more, which a kernel may count in if it clears them again.
     """
 
     _signature = types.void(types.int64, types.int64, types.voidptr)
 
     def __call__(self, threads: int, *arguments: int) -> None:
-        context = struct.pack(f"{len(arguments) + 1}q", threads, *arguments)
+        context = _context(threads, arguments)
         if _parallel_for()(0, threads, 1, self.compile(), context):
             raise RuntimeError("torch could not start its threads")
         if (launches := _recording.get()) is not None:
             launches.append(Launch(threads, self.compile(), context))
+
+    def prepare(self, threads: int, *arguments: int) -> Launch:
+        return Launch(threads, self.compile(), _context(threads, arguments))
+
+
+def _context(threads: int, arguments: tuple[int, ...]) -> bytes:
+    return struct.pack(f"{len(arguments) + 1}q{64 * (threads + 2)}x", threads, *arguments)
 
 
 def threads_for(tensor: Tensor) -> int:
@@ -174,6 +182,17 @@ def unpack(_: Any, context: Any, start: Any, count: Any) -> Any:
         return target.make_tuple(builder, kind, [builder.load(builder.gep(first, [INT(i)])) for i in range(len(kind))])
 
     return kind(context, types.int64, count), generate
+
+
+@intrinsic
+def counters(_: Any, context: Any, count: Any) -> Any:
+    """Return the address of the zeros in a context of `count` integers."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        end = builder.add(builder.ptrtoint(values[0], INT), builder.shl(values[1], INT(3)))
+        return builder.lshr(builder.and_(builder.add(end, INT(63)), INT(-64)), INT(2))
+
+    return types.int64(context, types.int64), generate
 
 
 @intrinsic

@@ -8,10 +8,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers, strassen
 from stepfold.backends.cpu.kernels.epilogue import as_rows, describe
-from stepfold.backends.cpu.kernels.launch import Kernel, at, invoke, threads_for_products, unpack
-from stepfold.backends.cpu.kernels.product import expect_rows, finish, multiplier
+from stepfold.backends.cpu.kernels.launch import Kernel, at, counters, invoke, threads_for_products, unpack
+from stepfold.backends.cpu.kernels.product import LINE, expect_rows, finish, multiplier
 from stepfold.backends.cpu.kernels.reader import FIELDS, Packing, locate, read_panel, slice_length
-from stepfold.backends.cpu.kernels.simd import LANES, PANEL, ROWS, VECTORS, helper
+from stepfold.backends.cpu.kernels.simd import LANES, PANEL, ROWS, VECTORS, helper, next_ticket, splat, store
 
 # A slice of a panel and the next one stay in the second-level cache.
 _DEPTH = 512
@@ -19,6 +19,8 @@ _DEPTH = 512
 _FEW_ROWS = 4 * ROWS
 # Rows that share one pass over the weights. Those that are not in panels are rearranged in each pass, so they get more.
 BLOCK_ROWS = {True: 43 * ROWS, False: 171 * ROWS}
+# A thread that has done its share goes on with those of so many others. Cores differ, and other programs take turns.
+_HELPED = 3
 
 _packed = WeakIdKeyDictionary()
 
@@ -47,9 +49,22 @@ def pack_once(matrix: Tensor) -> Tensor:
     return packed  # type: ignore[no-any-return]
 
 
+def pack_small(matrix: Tensor) -> Tensor:
+    """Pack an (..., inputs, outputs) matrix by copies that a replay can make."""
+    matrix = matrix.flatten(0, -2)
+    matrix = torch.constant_pad_nd(matrix, (0, spare)) if (spare := -matrix.shape[1] % PANEL) else matrix
+    return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
+
+
 def suits_strassen(rows: int, depth: int, width: int, span: int = LANES) -> bool:
     """Tell whether a product is large enough in every direction for the sums to cost less than they save."""
-    return rows >= 192 and depth >= 512 and width >= 512 and depth % (2 * span) == 0 and width % (2 * PANEL) == 0
+    return (
+        rows >= strassen.MIN_ROWS
+        and depth >= 512
+        and width >= 512
+        and depth % (2 * span) == 0
+        and width % (2 * PANEL) == 0
+    )
 
 
 def to_pairs(x: Tensor) -> Tensor:
@@ -93,7 +108,8 @@ linear.by_rows = True  # type: ignore[attr-defined]
 @lru_cache(maxsize=4096)
 def _schedule(rows: int, depth: int, width: int, panels: bool, halve: bool, threads: int) -> tuple[int, int]:
     """Return the number of blocks of rows, and the scratch floats that a thread needs."""
-    blocks, columns = -(-rows // (2 * BLOCK_ROWS[True] if halve else BLOCK_ROWS[panels])), -(-width // (PANEL << halve))
+    blocks = -(-rows // (strassen.block_rows(depth) if halve else BLOCK_ROWS[panels]))
+    columns = -(-width // (PANEL << halve))
     while blocks * columns % threads and blocks * columns < 12 * threads and rows > 4 * ROWS * (blocks + 1):
         blocks += 1
     most = -(-rows // blocks) + 2
@@ -107,23 +123,36 @@ def _write_panel(sums: int, first: int, count: int, column: int, vectors: int, e
         finish(sums + row * PANEL, first + row, min(4, count - row), column, vectors, epilogue)
 
 
+@helper
+def _claim(tickets: int, turn: int, last: int, threads: int, items: int) -> tuple[int, int]:
+    """Return the next item from the shares of threads `turn` to `last`, or -1, and the turn that has been reached."""
+    while turn < last:
+        owner = turn % threads
+        item = items * owner // threads + next_ticket(tickets + owner * LINE)
+        if item < items * (owner + 1) // threads:
+            return item, turn
+        turn += 1
+    return -1, turn
+
+
 @Kernel
 def _linear(begin: int, end: int, context: int) -> None:
     threads, rows, width, depth, x, spacing, product, halve, blocks, scratch, share = unpack(context, 0, 11)
     epilogue, weight = unpack(context, 11, 10), unpack(context, 21, FIELDS)
     span, stride = PANEL << halve, slice_length(weight, depth, _DEPTH)
     columns, sums = (width + span - 1) // span, scratch + begin * share
-    summed, half = -1, 0
-    for item in range(blocks * columns * begin // threads, blocks * columns * end // threads):
+    summed, half, tickets = -1, 0, counters(context, 21 + FIELDS)
+    turn, last = begin, min(end + _HELPED, begin + threads)
+    while True:
+        item, turn = _claim(tickets, turn, last, threads, blocks * columns)
+        if item < 0:
+            break
         block, start = item // columns, item % columns * span
         first = rows * block // blocks & ~1
         count = (rows if block == blocks - 1 else rows * (block + 1) // blocks & ~1) - first
         if halve and block != summed:
-            summed, half = block, count // 2 * strassen.sum_rows(x + first * spacing, spacing, count // 2, depth, sums)
-        out = 0
-        if half:
-            out = strassen.multiply_panels(product, x + first * spacing, spacing, half, depth, sums, weight, start)
-            half = half if out else 0  # The block's other panels would probably be done twice too.
+            half = count // 2 * strassen.sum_rows(x + first * spacing, spacing, count // 2, depth, sums, weight)
+        summed, out = block, strassen.multiply_panels(product, half, depth, sums, weight, start) if half else 0
         if out:
             _write_panel(out, first, 2 * half, start, VECTORS, epilogue)
             _write_panel(out + 2 * half * PANEL, first, 2 * half, start + PANEL, VECTORS, epilogue)
@@ -136,3 +165,7 @@ def _linear(begin: int, end: int, context: int) -> None:
                 panel, ahead = read_panel(weight, depth, column, k, length, count > _FEW_ROWS, own - _DEPTH * PANEL)
                 invoke(product, count, vectors, length, a, spacing, 1, panel, PANEL, own, k, ahead)
             _write_panel(own, first, count, column, vectors, epilogue)
+    for _ in range(begin, end):
+        if next_ticket(tickets + threads * LINE) == threads - 1:
+            for place in range(tickets, tickets + (threads + 1) * LINE, LINE):
+                store(place, splat(0))

@@ -127,10 +127,33 @@ def _sum(source: int, width: int) -> float:
 
 
 @helper
+def _map_simply(code: int, count: int, out: int, left: int, left_step: int, right: int, right_step: int) -> int:
+    """Do whole vectors of an operation so cheap that choosing it for each would take longer. Return the floats done."""
+    if code == ADD:
+        for c in range(count):
+            store(out + c * LANES, load(left + c * left_step) + load(right + c * right_step))
+    elif code == MUL:
+        for c in range(count):
+            store(out + c * LANES, load(left + c * left_step) * load(right + c * right_step))
+    elif code == SUB:
+        for c in range(count):
+            store(out + c * LANES, load(left + c * left_step) - load(right + c * right_step))
+    elif code == COPY:
+        for c in range(count):
+            store(out + c * LANES, load(left + c * left_step))
+    elif code == SILU:
+        for c in range(count):
+            store(out + c * LANES, silu(load(left + c * left_step)))
+    else:
+        return 0
+    return count * LANES
+
+
+@helper
 def _map(code: int, width: int, rows: int, target: tuple[int, ...], a: tuple[int, ...], b: tuple[int, ...]) -> None:
     for row in range(rows):
         out, left, right = target[0] + row * target[1], a[0] + row * a[1], b[0] + row * b[1]
-        for c in range(0, width, LANES):
+        for c in range(_map_simply(code, width // LANES, out, left, a[2] * LANES, right, b[2] * LANES), width, LANES):
             x = load_first(left + c * a[2], width - c)
             if code == ADD:
                 x = x + load_first(right + c * b[2], width - c)

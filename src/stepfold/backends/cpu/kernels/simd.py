@@ -186,6 +186,12 @@ def read_integer(emit: Emitter, address: Any) -> Any:
     return emit.builder.load(emit.builder.bitcast(emit.pointer(address), INT.as_pointer()))
 
 
+@instruction(types.uint8, types.int64)
+def read_byte(emit: Emitter, address: Any) -> Any:
+    """This address counts bytes."""
+    return emit.builder.load(emit.builder.inttoptr(address, ir.IntType(8).as_pointer()))
+
+
 @instruction(types.void, types.int64, vector)
 def store_bytes(emit: Emitter, address: Any, value: Any) -> None:
     """Round values between 0 and 256 down, and store each as one byte."""

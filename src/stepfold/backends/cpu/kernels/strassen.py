@@ -26,34 +26,52 @@ from stepfold.backends.cpu.kernels.simd import (
     store,
 )
 
-_DEPTH = 256
+_DEPTH = 256 if LANES > 8 else 512
+# With fewer, the sums of weights cost what the method saves.
+MIN_ROWS = 192 if LANES > 8 else 64
+# The operands of a thread's block of rows should stay in its share of the last-level cache, or the speed halves.
+_BLOCK_FLOATS = 5 * 2**18
 # A row takes on the rounding of the row that it is paired with, so the two must be within this factor in size.
 _BALANCE = 16
 # A column takes on the rounding of the seven products, so they may be at most this factor larger than it is.
 _CANCELLATION = 256
 
 
+def block_rows(depth: int) -> int:
+    return min(516, max(132, _BLOCK_FLOATS * 4 // (7 * depth)))
+
+
 def scratch_floats(rows: int, depth: int) -> int:
-    return (5 * (depth // 2 + LANES) + 7 * PANEL) * (rows // 2) + 5 * _DEPTH * PANEL
+    return 7 * (depth // 2 + PANEL) * (rows // 2) + 5 * _DEPTH * PANEL
 
 
 @helper
-def sum_rows(x: int, spacing: int, half: int, depth: int, sums: int) -> bool:
-    """Form the five sums of the input's quarters. Return False if the rows are too unequal for this method."""
+def _stride(weight: tuple[int, ...], middle: int) -> int:
+    return slice_length(weight, middle, _DEPTH) + LANES - 1 & -LANES  # type: ignore[no-any-return]
+
+
+@helper
+def sum_rows(x: int, spacing: int, half: int, depth: int, sums: int, weight: tuple[int, ...]) -> bool:
+    """Form the input's seven operands, in the order of their use. Return False if the rows are too unequal."""
     middle = depth // 2
-    step = (middle + LANES) * half
+    stride = _stride(weight, middle)
     for i in range(half):
-        upper, lower, target = x + i * spacing, x + (half + i) * spacing, sums + i * (middle + LANES)
         above = below = splat(0)
-        for k in range(0, middle, LANES):
-            a11, a12, a21, a22 = load(upper + k), load(upper + middle + k), load(lower + k), load(lower + middle + k)
-            above = maximum(above, maximum(absolute(a11), absolute(a12)))
-            below = maximum(below, maximum(absolute(a21), absolute(a22)))
-            store(target + k, a11 + a22)
-            store(target + step + k, a21 + a22)
-            store(target + 2 * step + k, a11 + a12)
-            store(target + 3 * step + k, a21 - a11)
-            store(target + 4 * step + k, a12 - a22)
+        for start in range(0, middle, stride):
+            upper, lower, n = x + i * spacing + start, x + (half + i) * spacing + start, min(stride, middle - start)
+            target, step = sums + 7 * half * start + i * n, half * n
+            for k in range(0, n, LANES):
+                a11, a12 = load(upper + k), load(upper + middle + k)
+                a21, a22 = load(lower + k), load(lower + middle + k)
+                above = maximum(above, maximum(absolute(a11), absolute(a12)))
+                below = maximum(below, maximum(absolute(a21), absolute(a22)))
+                store(target + k, a21 + a22)
+                store(target + step + k, a22)
+                store(target + 2 * step + k, a21 - a11)
+                store(target + 3 * step + k, a11 + a22)
+                store(target + 4 * step + k, a12 - a22)
+                store(target + 5 * step + k, a11)
+                store(target + 6 * step + k, a11 + a12)
         first, second = lane_max(above), lane_max(below)
         if not (first <= _BALANCE * second and second <= _BALANCE * first):
             return False
@@ -68,36 +86,33 @@ def _add(first: int, sign: float, second: int, count: int, target: int) -> int:
 
 
 @helper
-def _multiply(product: int, rows: int, depth: int, a: int, a_row: int, b: int, c: int, add: int, ahead: int) -> None:
-    invoke(product, rows, PANEL // LANES, depth, a, a_row, 1, b, PANEL, c, add, ahead)
+def _multiply(product: int, rows: int, depth: int, a: int, b: int, c: int, add: int, ahead: int) -> None:
+    invoke(product, rows, PANEL // LANES, depth, a, depth, 1, b, PANEL, c, add, ahead)
 
 
 @helper
-def multiply_panels(
-    product: int, x: int, spacing: int, half: int, depth: int, sums: int, weight: tuple[int, ...], column: int
-) -> int:
+def multiply_panels(product: int, half: int, depth: int, sums: int, weight: tuple[int, ...], column: int) -> int:
     """Multiply by the two panels from `column`. Return the address of the results, one panel's rows after the other's.
 
     Return 0 if they cannot be trusted.
     """
     middle, beside = depth // 2, column + PANEL
-    row, size, room = middle + LANES, half * PANEL, _DEPTH * PANEL
-    step, out = row * half, sums + 5 * row * half
-    mixed, stride = out + 7 * size, slice_length(weight, middle, _DEPTH)
+    size, room, out = half * PANEL, _DEPTH * PANEL, sums + 7 * middle * half
+    mixed, stride = out + 7 * size, _stride(weight, middle)
     for k in range(0, middle, stride):
         n = min(stride, middle - k)
         b11, next11 = read_panel(weight, depth, column, k, n, 2, mixed + room)
         b21, next21 = read_panel(weight, depth, column, middle + k, n, 2, mixed + 2 * room)
         b12, next12 = read_panel(weight, depth, beside, k, n, 2, mixed + 3 * room)
         b22, next22 = read_panel(weight, depth, beside, middle + k, n, 2, mixed + 4 * room)
-        count, s, a11, a22 = n * PANEL, sums + k, x + k, x + half * spacing + middle + k
-        _multiply(product, half, n, s + step, row, b11, out + size, k, 0)
-        _multiply(product, half, n, a22, spacing, _add(b21, -1.0, b11, count, mixed), out + 3 * size, k, 0)
-        _multiply(product, half, n, s + 3 * step, row, _add(b11, 1.0, b12, count, mixed), out + 5 * size, k, 0)
-        _multiply(product, half, n, s, row, _add(b11, 1.0, b22, count, mixed), out, k, next11)
-        _multiply(product, half, n, s + 4 * step, row, _add(b21, 1.0, b22, count, mixed), out + 6 * size, k, next21)
-        _multiply(product, half, n, a11, spacing, _add(b12, -1.0, b22, count, mixed), out + 2 * size, k, next12)
-        _multiply(product, half, n, s + 2 * step, row, b22, out + 4 * size, k, next22)
+        count, a, step = n * PANEL, sums + 7 * half * k, half * n
+        _multiply(product, half, n, a, b11, out + size, k, 0)
+        _multiply(product, half, n, a + step, _add(b21, -1.0, b11, count, mixed), out + 3 * size, k, 0)
+        _multiply(product, half, n, a + 2 * step, _add(b11, 1.0, b12, count, mixed), out + 5 * size, k, 0)
+        _multiply(product, half, n, a + 3 * step, _add(b11, 1.0, b22, count, mixed), out, k, next11)
+        _multiply(product, half, n, a + 4 * step, _add(b21, 1.0, b22, count, mixed), out + 6 * size, k, next21)
+        _multiply(product, half, n, a + 5 * step, _add(b12, -1.0, b22, count, mixed), out + 2 * size, k, next12)
+        _multiply(product, half, n, a + 6 * step, b22, out + 4 * size, k, next22)
     return out if _combine(out, size) else 0
 
 

@@ -4,8 +4,9 @@ Each computes `A [(G g G') * (B d B')] A'` for a kernel g and an input patch d (
 Convolutional Neural Networks"). The product in the middle, summed over channels, is one matrix product for each point.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,13 @@ class Scheme:
         return inverse
 
 
-def _toom_cook(*roots: float) -> Scheme:
+def toom_cook(*roots: float, taps: int = 3) -> Scheme:
     """Interpolate at the roots and at infinity."""
-    points, tile = np.array(roots, float), len(roots) - 1
+    points, tile = np.array(roots, float), len(roots) + 2 - taps
     others = [np.delete(points, i) for i in range(len(points))]
     inputs = np.array([*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]])
     scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
-    weights = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
+    weights = np.vstack([np.vander(points, taps, increasing=True) / scales[:, None], np.eye(taps)[-1]])
     outputs = np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
     return Scheme(f"{tile}x{tile}", inputs, weights, outputs)
 
@@ -78,12 +79,12 @@ def _after_upsampling(scheme: Scheme) -> Scheme:
 
 _POINT = Scheme("point", np.eye(1), np.eye(1), np.eye(1))
 _DIRECT = Scheme("direct", np.eye(3), np.eye(3), np.ones((1, 3)))
-_SMALLEST, _LARGEST = _toom_cook(0, 1, -1), _toom_cook(0, 1, -1, 2, -2, 1 / 2, -1 / 2)
-_FOR_DOUBLED = _toom_cook(0, 1, -1, 2, -2)
+_SMALLEST, _LARGEST = toom_cook(0, 1, -1), toom_cook(0, 1, -1, 2, -2, 1 / 2, -1 / 2)
+_FOR_DOUBLED = toom_cook(0, 1, -1, 2, -2)
 SCHEMES = (
     _DIRECT,
     _SMALLEST,
-    _toom_cook(0, 3 / 4, -3 / 4, 3 / 2, -3 / 2),  # These roots round less than 1 and 2 do.
+    toom_cook(0, 3 / 4, -3 / 4, 3 / 2, -3 / 2),  # These roots round less than 1 and 2 do.
     _LARGEST,
     _after_upsampling(_FOR_DOUBLED),
     _after_upsampling(_LARGEST),
@@ -91,33 +92,41 @@ SCHEMES = (
 # A video's kernels may be 1x1 in space. Along time a scheme is applied once, not twice.
 # With 1 among the roots, a frame that is repeated throughout a tile leaves a single point.
 IN_SPACE = (*SCHEMES, _POINT)
-IN_TIME = (_POINT, _DIRECT, _SMALLEST, _toom_cook(0, 1, -1, 2), _toom_cook(0, 1, -1, 2, -1 / 2), _FOR_DOUBLED)
+IN_TIME = (_POINT, _DIRECT, _SMALLEST, toom_cook(0, 1, -1, 2), toom_cook(0, 1, -1, 2, -1 / 2), _FOR_DOUBLED)
 MAX_FRAMES = max(scheme.patch for scheme in IN_TIME)
 
 
-def _apply(emit: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
-    """Multiply vectors by a constant matrix. Rows for opposite roots share their even and odd halves."""
-    builder, halves = emit.builder, {}
+def combine[T](
+    matrix: np.ndarray, values: Sequence[T], scale: Callable[[T, float], T], add: Callable[[T, float, T], T]
+) -> list[T]:
+    """Multiply values by a constant matrix. `add(x, k, y)` is `x k + y`. Rows for opposite roots share their halves."""
 
-    def combine(terms: tuple[tuple[float, int], ...]) -> Any:
-        if terms not in halves:
-            (scale, index), *rest = sorted(terms, key=lambda term: term[0] != 1)
-            total = values[index] if scale == 1 else builder.fmul(values[index], emit.splat(scale))
-            for scale, index in rest:
-                total = emit.fma(values[index], emit.splat(scale), total)
-            halves[terms] = total
-        return halves[terms]
+    @cache
+    def half(terms: tuple[tuple[float, int], ...]) -> T:
+        (factor, index), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        total = values[index] if factor == 1 else scale(values[index], factor)
+        for factor, index in rest:
+            total = add(values[index], factor, total)
+        return total
 
     results = []
     for row in matrix.round(12).tolist():
         even, odd = (tuple((x, i) for i, x in enumerate(row) if x and i % 2 == parity) for parity in (0, 1))
         if not (even and odd):
-            results.append(combine(even or odd))
-        elif odd[0][0] < 0:
-            results.append(builder.fsub(combine(even), combine(tuple((-x, i) for x, i in odd))))
+            results.append(half(even or odd))
         else:
-            results.append(builder.fadd(combine(even), combine(odd)))
+            sign, total = -1 if odd[0][0] < 0 else 1, half(even)
+            results.append(add(half(tuple((sign * x, i) for x, i in odd)), sign, total))
     return results
+
+
+def _apply(emit: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
+    def add(x: Any, factor: float, total: Any) -> Any:
+        if abs(factor) != 1:
+            return emit.fma(x, emit.splat(factor), total)
+        return (emit.builder.fadd if factor == 1 else emit.builder.fsub)(total, x)
+
+    return combine(matrix, values, lambda x, factor: emit.builder.fmul(x, emit.splat(factor)), add)
 
 
 def _cases(emit: Emitter, index: Any, schemes: Sequence[Scheme], field: str) -> Iterator[np.ndarray]:

@@ -7,7 +7,7 @@ from stepfold.backends.cpu.lowering.convolution import lower_convolutions, point
 from stepfold.backends.cpu.lowering.epilogue import fuse_epilogues, split_gated
 from stepfold.backends.cpu.lowering.halves import narrow_remaining_products
 from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, MIN_REPLAYED_FLOPS, Layer, choose_forms
-from stepfold.backends.cpu.lowering.linear import lower_kept_products, lower_linears
+from stepfold.backends.cpu.lowering.linear import lower_linears, lower_single_products
 from stepfold.backends.cpu.lowering.norms import lower_group_norms, lower_layer_norms
 from stepfold.backends.cpu.lowering.rows import fuse_rows, join_scatters
 from stepfold.backends.cpu.lowering.sharing import share_batch_halves
@@ -15,7 +15,7 @@ from stepfold.backends.cpu.lowering.video import lower_video_convolutions
 from stepfold.backends.cpu.lowering.video_layout import keep_channels_last
 from stepfold.backends.cpu.lowering.video_norms import activate_group_norms, lower_video_norms
 from stepfold.backends.cpu.lowering.windows import patches_as_linear, read_windows_in_place, sequences_as_linear
-from stepfold.backends.cpu.replay import allow_replay, calls_engines, is_brief
+from stepfold.backends.cpu.replay.choice import allow_replay, calls_engines, is_brief
 from stepfold.graph.cost import flops
 from stepfold.passes import Rewrites
 from stepfold.passes.projections import fuse_projections
@@ -29,13 +29,13 @@ _FUSED_OPERATIONS = 3
 
 
 def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
-    if sum(map(flops, graph.nodes)) < MIN_FLOPS and not calls_engines(graph):
+    if sum(map(flops, graph.nodes)) < MIN_FLOPS and not (rewrites.repeated or calls_engines(graph)):
         return
     layers: list[Layer] = []
     replayed = "replay" not in rewrites.skip and is_brief(graph)
     least = MIN_REPLAYED_FLOPS if replayed else MIN_FLOPS
     if "linear" not in rewrites.skip:
-        rewrites.apply("convolution", sequences_as_linear, graph, least, rewrites.budget)
+        rewrites.apply("convolution", sequences_as_linear, graph, least, rewrites)
         rewrites.apply("convolution", patches_as_linear, graph, least)
     # Joined weights differ from size to size, and gain less than most other uses of memory.
     if rewrites.budget >= _FUSED_SHARE * Part("step", graph).weight_bytes:
@@ -49,7 +49,7 @@ def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("convolution", lower_video_convolutions, graph, layers, rewrites.skip)
     rewrites.apply("epilogue", activate_group_norms, graph)
     rewrites.apply("linear", lower_linears, graph, layers, "strassen" not in rewrites.skip, least)
-    rewrites.apply("linear", lower_kept_products, graph)
+    rewrites.apply("linear", lower_single_products, graph, replayed)
     rewrites.counts.update(choose_forms(graph, layers, rewrites))
     read_windows_in_place(graph)
     rewrites.apply("attention", lower_attention, graph, "prune_keys" not in rewrites.skip, least)

@@ -14,6 +14,7 @@ from stepfold.backends.cpu.kernels.linear import (
     pack,
     pack_once,
     pack_pairs,
+    pack_small,
     suits_strassen,
     to_pairs,
 )
@@ -32,7 +33,7 @@ from stepfold.backends.cpu.lowering.layers import (
     round_up,
     trimmed,
 )
-from stepfold.backends.cpu.replay import LARGEST_BYTES
+from stepfold.backends.cpu.replay.choice import LARGEST_BYTES
 from stepfold.graph import arguments, aten, calls, emit, source, spec, substitute
 from stepfold.graph.cost import flops
 from stepfold.graph.packed import unpack
@@ -44,6 +45,7 @@ _MIN_ROWS = 8
 _STRASSEN_GAIN = 0.07
 # With more inputs the sums of rows leave the cache, and on weights that are read in place nothing is left of the gain.
 _STRASSEN_DEPTH = 4096
+_MAX_REPACKED = 2**14
 
 
 def lower_linears(graph: Graph, layers: list[Layer], strassen: bool, least: int) -> int:
@@ -113,22 +115,24 @@ def _forms(way: Encoding, rows: int, inputs: int, width: int, keeps: bool, stras
         yield from with_strassen(form, suits_strassen(rows, inputs, width, way.span) and inputs <= _STRASSEN_DEPTH)
 
 
-def lower_kept_products(graph: Graph) -> int:
-    """A single matrix that an earlier part gives, such as one gathered by an id, serves many steps: pack it once."""
-    count = 0
+def lower_single_products(graph: Graph, replayed: bool) -> int:
+    """Take products with one matrix that is no weight, such as one gathered by an id.
+
+    A large one that an earlier part gives serves many steps, and is packed once. In a replay a small one is packed each
+    time, since there it would keep its identity while it changed.
+    """
+    count, fixed = 0, weights_only(graph)
     for node in (*nodes_calling(graph, aten.bmm.default), *nodes_calling(graph, aten.matmul.default)):
         x, matrix = node.args
-        if (
-            matrix.op != "placeholder"
-            or source(matrix) != "value"
-            or not is_static(x, matrix)
-            or spec(matrix).nbytes <= LARGEST_BYTES  # In a replay's memory, it would keep its identity and change.
-        ):
+        if matrix in fixed or not is_static(x, matrix) or len(spec(matrix).shape) < 2:
             continue
-        *batch, inputs, outputs = (1, *spec(matrix).shape)
-        if batch and spec(matrix).numel == inputs * outputs and spec(node).shape == (*spec(x).shape[:-1], outputs):
-            width = round_up(outputs)
-            packed = emit(node, pack_once, matrix, like=spec(matrix).reshaped(-(-outputs // PANEL), inputs, PANEL))
+        (inputs, outputs), kept = spec(matrix).shape[-2:], spec(matrix).nbytes > LARGEST_BYTES
+        given = matrix.op == "placeholder" and source(matrix) == "value"
+        if not (given if kept else replayed and spec(matrix).numel <= _MAX_REPACKED):
+            continue
+        if spec(matrix).numel == inputs * outputs and spec(node).shape == (*spec(x).shape[:-1], outputs):
+            width, like = round_up(outputs), spec(matrix).reshaped(-(-outputs // PANEL), inputs, PANEL)
+            packed = emit(node, pack_once if kept else pack_small, matrix, like=like)
             kernel = emit(node, linear, x, packed, None, width, like=spec(node).reshaped(*spec(x).shape[:-1], width))
             substitute(node, trimmed(node, kernel, -1))
             count += 1

@@ -95,7 +95,7 @@ def _turned(graph: Graph) -> set[Node]:
         if order := axis_order(node):
             moved = order[-1] != len(order) - 1 and spec(inputs[0]).shape[-1] != 1
             found = moved != (inputs[0] in turned)
-        elif is_view(node) or node.target is operator.getitem:
+        elif is_view(node) or calls(node, operator.getitem, aten.to.dtype, aten._to_copy.default):
             found = inputs[0] in turned
         elif not (inputs and is_tensor(node)) or node.target in _GIVE_ROWS:
             found = False

@@ -8,20 +8,29 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from stepfold.backends.cpu.kernels.linear import pack
 from stepfold.backends.cpu.kernels.simd import LANES
+from stepfold.backends.cpu.kernels.winograd import combine, toom_cook
+from stepfold.backends.cpu.lowering.halves import as_stored
 from stepfold.backends.cpu.lowering.layers import is_static, nodes_calling, permuted, shaped
 from stepfold.backends.cpu.lowering.norms import measured
 from stepfold.graph import arguments, aten, calls, emit, is_tensor, prune, spec, substitute
 from stepfold.graph.cost import flops
+from stepfold.passes import Rewrites
 from stepfold.passes.dependence import weights_only
 from stepfold.passes.frames import per_axis
 
 # On longer sequences oneDNN's convolution is no longer bound by rearranging its weights.
 _MAX_ROWS = 1024
+# Tiles of two outputs, by the number of taps. Such a tile mixes no input into an output whose window lacks it.
+_TILES = {3: toom_cook(0, 1, -1), 5: toom_cook(0, 1, -1, 1 / 2, -1 / 2, taps=5)}
+# With fewer rows a layer waits for its weights, which tiles make larger. With fewer weights the transforms cost more.
+_MIN_TILED_ROWS, _MIN_TILED_WEIGHTS = 32, 2**17
+_TILED_SHARE = 0.8  # of the budget
 _SWAP = (0, 2, 1)
 _PATCHES = (aten.conv2d.default, aten.conv2d.padding, aten.conv3d.default, aten.conv3d.padding)
 
@@ -44,16 +53,22 @@ def patches_as_linear(graph: Graph, least: int) -> int:
     return count
 
 
-def sequences_as_linear(graph: Graph, least: int, budget: int) -> int:
-    """Together they need `least` operations. A transposed convolution needs room in `budget` for its weight."""
+def sequences_as_linear(graph: Graph, least: int, rewrites: Rewrites) -> int:
+    """Together they need `least` operations. Transposed and Winograd convolutions need room for their weights."""
     found = _plain(graph, aten.conv1d.default, aten.conv_transpose1d.default)
     found = [pair for pair in found if spec(pair[0]).numel <= _MAX_ROWS * spec(pair[0]).shape[1]]
     if sum(flops(node) for node, _ in found) < least:
         return 0
-    fixed, views = weights_only(graph), set[Node]()
+    fixed, views, budget = weights_only(graph), set[Node](), rewrites.budget
+    room, tiled = 0 if "winograd" in rewrites.skip else _TILED_SHARE * budget, set[Node]()
     for node, given in found:
         weight, x, stride, padding = given["weight"], node.args[0], given["stride"][0], given["padding"][0]
-        if node.target is aten.conv1d.default:
+        nbytes = 0 if weight in tiled else spec(weight).nbytes * (1 + 1 / spec(weight).shape[2])
+        if weight in fixed and nbytes <= room and _suits_tiles(node, given):
+            result, room = _in_tiles(node, x, weight, given["bias"], padding), room - nbytes
+            tiled.add(weight)
+            rewrites.counts["winograd"] += 1
+        elif node.target is aten.conv1d.default:
             windows = _windows(node, x, spec(weight).shape[2], stride, padding)
             result = _product(node, windows, 2, weight, spec(weight).shape[0], given["bias"])
         elif weight in fixed and spec(weight).nbytes <= budget // 4 and _spreads_evenly(given):
@@ -121,6 +136,51 @@ def _product(before: Node, windows: Node, leading: int, weight: Node, outputs: i
 def _reordered(before: Node, weight: Node, order: tuple[int, ...]) -> Node:
     weight = permuted(before, weight, order)
     return emit(before, aten.clone.default, weight, memory_format=torch.contiguous_format, like=spec(weight))
+
+
+def _suits_tiles(node: Node, given: dict[str, Any]) -> bool:
+    (outputs, channels, taps), weight = spec(given["weight"]).shape, given["weight"]
+    large = spec(node).numel >= _MIN_TILED_ROWS * outputs and outputs * channels >= _MIN_TILED_WEIGHTS
+    plain = node.target is aten.conv1d.default and given["stride"][0] == 1 and as_stored(weight)[0] is weight
+    return plain and large and taps in _TILES
+
+
+def mix_taps(weight: Tensor, factors: tuple[float, ...]) -> Tensor:
+    """Graph operation: one point of a transformed kernel."""
+    return weight @ weight.new_tensor(factors)
+
+
+def _in_tiles(node: Node, x: Any, weight: Node, bias: Node | None, padding: int) -> Node:
+    """Winograd's convolution: a tile takes one product more than it has taps, in place of twice as many."""
+    (outputs, channels, taps), (batch, _, length) = spec(weight).shape, spec(node).shape
+    scheme, tiles = _TILES[taps], -(-length // 2)
+
+    def scale(item: Node, factor: float) -> Node:
+        return emit(node, aten.mul.Tensor, item, factor, like=spec(item))
+
+    def add(item: Node, factor: float, total: Node) -> Node:
+        term = item if abs(factor) == 1 else scale(item, abs(factor))
+        return emit(node, aten.add.Tensor if factor > 0 else aten.sub.Tensor, total, term, like=spec(item))
+
+    def mixed(matrix: Any, items: list[Node]) -> Node:
+        """Return each row's sum of the items, side by side."""
+        like = spec(items[0]).reshaped(batch, tiles, len(matrix) * spec(items[0]).shape[2])
+        return emit(node, aten.cat.default, combine(matrix, items, scale, add), 2, like=like)
+
+    shape, amounts = (batch, 2 * tiles + taps - 1, channels), (0, 0, padding, padding + length % 2)
+    x, shape = shaped(node, aten.constant_pad_nd.default, shape, permuted(node, x, _SWAP), amounts), (batch, tiles)
+    patch = [
+        shaped(node, aten.slice.Tensor, (*shape, channels), x, 1, i, i + 2 * tiles - 1, 2) for i in range(taps + 1)
+    ]
+    points, products = mixed(scheme.inputs, patch), []
+    for i, factors in enumerate(scheme.weights.tolist()):
+        point = shaped(node, aten.slice.Tensor, (*shape, channels), points, 2, i * channels, (i + 1) * channels)
+        matrix = shaped(node, mix_taps, (outputs, channels), weight, tuple(factors))
+        # The point at 1 goes into both outputs as it is.
+        products.append(shaped(node, aten.linear.default, (*shape, outputs), point, matrix, bias if i == 1 else None))
+    rows = batch, 2 * tiles, outputs
+    result = shaped(node, aten.reshape.default, rows, mixed(scheme.outputs, products), rows)
+    return shaped(node, aten.slice.Tensor, (batch, length, outputs), result, 1, 0, length)
 
 
 def _spreads_evenly(given: dict[str, Any]) -> bool:

@@ -1,14 +1,10 @@
-"""What a CUDA graph does, on the CPU: record a small engine's launches once, and then repeat them without its Python.
+"""Record one run of a graph on memory that is kept, and repeat it."""
 
-One run is made on memory that the engine keeps. Views then cost nothing, and kernels that follow one another are
-launched from native code. Torch's own operators between them run as before, and copy their results into place.
-"""
-
+import contextlib
 import ctypes
-import logging
-import operator
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -16,129 +12,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stepfold.backends.base import Engine, Job, bind_constants
-from stepfold.backends.cpu import spots
-from stepfold.backends.cpu.kernels import launch
+from stepfold.backends.base import Engine
+from stepfold.backends.cpu.kernels import copying, launch
 from stepfold.backends.cpu.kernels.launch import Launch, Routine, invoke
 from stepfold.backends.cpu.kernels.simd import read_integer
+from stepfold.backends.cpu.replay.choice import is_called_whole
 from stepfold.base.tensors import aliases, digest
 from stepfold.base.torch_private import inference_mode, is_alias, schema, storage_address, storage_id, storage_users
-from stepfold.graph import has_effect, is_foreign, is_tensor, is_view, source, spec
-from stepfold.graph.function import Function, with_callees
-from stepfold.graph.guards import guard
-from stepfold.passes.dependence import is_computed, weights_only
+from stepfold.graph import aten
 
-# An engine that has answered this often will probably go on, and pay back the slower run that records it.
-PLAIN_CALLS = 4
-# With larger values the kernels' own time hides the Python, and the memory that is kept would matter.
-LARGEST_BYTES = 2**20
-# Copying this much of the inputs takes about as long as one node's Python.
-_INPUT_BYTES_A_NODE = 2**14
-_KERNELS = "stepfold.backends.cpu.kernels."
-_ALLOWED = "replayed"
 _LINE = 64
 
 
-def is_brief(graph: Graph) -> bool:
-    """Tell whether a graph can be replayed, and is small enough to gain by that."""
-    fixed = weights_only(graph)
-    nodes = [node for node in graph.nodes if node not in fixed and node.op != "output"]
-    tensors = list(filter(is_tensor, nodes))
-    if not all(spec(node).static and spec(node).device.type == "cpu" for node in tensors):
-        return False
-    copied = sum(spec(node).nbytes for node in tensors if node.op == "placeholder")
-    return (
-        all(map(_is_repeatable, nodes))
-        and all(spec(node).nbytes <= LARGEST_BYTES for node in tensors if not is_view(node))
-        and copied <= _INPUT_BYTES_A_NODE * len(nodes)
-    )
+# The tape that is recording a call of another engine.
+_caller: "ContextVar[Tape | None]" = ContextVar("stepfold_tape", default=None)
 
 
-def allow_replay(graph: Graph) -> int:
-    """Mark a lowered graph if it would gain. Kernels and views do, and torch's other operators lose a little."""
-    fixed = weights_only(graph)
-    nodes = [node for node in graph.nodes if node.op == "call_function" and node not in fixed]
-    kernels = list(filter(_is_kernel, nodes))
-    free = sum(is_view(node) or node.target is operator.getitem for node in nodes)
-    if not kernels or 4 * len(kernels) + 2 * free < len(nodes):
-        return 0
-    kernels[0].meta[_ALLOWED] = True
-    return 1
-
-
-def suits_replay(graph: Graph) -> bool:
-    """Tell whether a marked graph, now folded, is still brief and remakes no weights."""
-    if not any(_ALLOWED in node.meta for node in graph.nodes):
-        return False
-    return not any(is_computed(node) for node in weights_only(graph) if is_tensor(node)) and is_brief(graph)
-
-
-def calls_engines(graph: Graph) -> bool:
-    return any(hasattr(node.target, "engine") for node in graph.nodes)
-
-
-def _is_kernel(node: Node) -> bool:
-    return getattr(node.target, "__module__", "").startswith(_KERNELS)
-
-
-def _is_called_whole(target: Any) -> bool:
-    """Tell a guard, or the engine of a loop's step. A replay calls them as they are."""
-    return target is guard or hasattr(target, "engine")
-
-
-def _is_repeatable(node: Node) -> bool:
-    if node.op == "placeholder":
-        return source(node) != "size"
-    is_aten = hasattr(node.target, "overloadpacket") and not is_foreign(node) and not has_effect(node)
-    return is_aten or node.target is operator.getitem or _is_kernel(node) or _is_called_whole(node.target)
-
-
-class Replayed:
-    """An engine. While one thread replays it, others run the plain one."""
-
-    def __init__(self, plain: Engine, function: Function, job: Job) -> None:
-        """`plain` runs `function` on the job's constants."""
-        self._plain, self._constants = plain, list(job.constants.values())
-        self._function, self._bind = function, partial(bind_constants, graph=job.graph, constants=job.constants)
-        self._lock, self._calls = threading.Lock(), 0
-        self._tape: _Tape | None = None
-        self._conditions: Any = None
-
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if spots.are_wanted() or not self._lock.acquire(blocking=False):
-            return self._plain(*inputs)
-        try:
-            # A weight can move and keep its values, as in `share_memory_`.
-            conditions = torch.get_num_threads(), *map(storage_address, self._constants)
-            if conditions != self._conditions:
-                self._conditions, self._tape, self._calls = conditions, None, 0
-            if self._tape and self._tape.is_checked:
-                return self._tape.replay(inputs)
-            results = self._prepare(inputs)
-            self._calls += 1
-            return results
-        finally:
-            self._lock.release()
-
-    def _prepare(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """One call records, and the next compares the replay with the plain engine, bit for bit."""
-        if self._calls == PLAIN_CALLS:
-            tape = _Tape()
-            results = tape.record(self._bind(with_callees(self._function, tape.callee)), inputs)
-            self._tape = tape if tape.is_whole else None
-            return results
-        results = self._plain(*inputs)
-        if self._tape and not self._tape.check(inputs, results):
-            logging.getLogger("stepfold").warning("A replay differs from its engine, which goes on without it.")
-            self._tape = None
-        return results
-
-
-class _Tape(TorchDispatchMode):
+class Tape(TorchDispatchMode):
     """Every tensor that a recorded run makes lies in one of the tape's blocks, which is used again once it is free.
 
     What the tape keeps are twins of those tensors, on storages of their own, so that they do not count as users.
@@ -154,6 +47,9 @@ class _Tape(TorchDispatchMode):
         self._steps: list[Callable[[], Any]] = []
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
+        self._constants: list[Tensor] = []  # that its copies read
+        self._lock = threading.Lock()
+        self._spliced: dict[Tape, None] = {}  # whose events are among its own
 
     def record(self, engine: Engine, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         placed = [self._place(item).copy_(item) for item in inputs]
@@ -165,26 +61,46 @@ class _Tape(TorchDispatchMode):
             self._steps += [_Launches(run)] if are_launches else run
         return [item.clone() for item in outputs]
 
-    def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        for place, item in zip(self._inputs, inputs, strict=True):
-            place.copy_(item)
-        for step in self._steps:
-            step()
-        return [item.clone() for item in self._outputs]
+    def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Return None if another thread is using some of its memory."""
+        with contextlib.ExitStack() as held:
+            for tape in (self, *self._spliced):
+                if not tape._lock.acquire(blocking=False):
+                    return None
+                held.callback(tape._lock.release)
+            for place, item in zip(self._inputs, inputs, strict=True):
+                place.copy_(item)
+            for step in self._steps:
+                step()
+            if caller := _caller.get():
+                return caller._splice(self, inputs)
+            return [item.clone() for item in self._outputs]
 
     def check(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-        """Replay on spoilt memory, where anything that the tape has missed would show."""
+        """Replay on spoilt memory, where anything that the tape has missed would show. Return False if it does."""
         for block, _ in self._blocks:
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(block).fill_(0xFF)
-        self.is_checked = list(map(digest, self.replay(inputs))) == list(map(digest, expected))
-        return self.is_checked
+        token = _caller.set(None)
+        try:
+            results = self.replay(inputs)
+        finally:
+            _caller.reset(token)
+        self.is_checked = results is not None and list(map(digest, results)) == list(map(digest, expected))
+        return self.is_checked or results is None
 
     def callee(self, target: Any) -> Any:
         def whole(*args: Any) -> Any:
             with _disable_current_modes(), launch.recorded(None):
-                return self._keep(partial(target, *self._twinned(args)), target(*args))
+                count, token = len(self._events), _caller.set(self)
+                try:
+                    result = target(*args)
+                finally:
+                    _caller.reset(token)
+                return (
+                    result if len(self._events) > count else self._keep(partial(target, *self._twinned(args)), result)
+                )
 
-        return whole if _is_called_whole(target) else target
+        return whole if is_called_whole(target) else target
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -200,11 +116,33 @@ class _Tape(TorchDispatchMode):
         if not schema(op).is_mutable and any(views := [aliases(item, given) for item in made]):
             self.is_whole &= all(views)
             return result
+        if isinstance(result, Tensor) and (op in _MOVES or not given):
+            place = self._place(result).copy_(result)
+            for target, source in _MOVES[op](place, *args, **kwargs or {}) if given else [(place, result)]:
+                self._copy(target, source)
+            return place
         call = partial(op, *self._twinned(args), **self._twinned(kwargs or {}))
         if not schema(op).is_mutable:
             return self._keep(call, result)
         self._events.append(call)
         return result
+
+    def _splice(self, inner: "Tape", inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Take on a replay that has just run, so that a loop of them needs no Python."""
+        self._spliced |= dict.fromkeys([inner, *inner._spliced])
+        for place, item in zip(inner._inputs, inputs, strict=True):
+            self._copy(place, item)
+        self._events += inner._events
+        places = [self._place(item).copy_(item) for item in inner._outputs]
+        for place, item in zip(places, inner._outputs, strict=True):
+            self._copy(place, item)
+        return places
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        """Put a copy on the tape, without making it."""
+        target, source = self._twinned((target, source))
+        self._constants += [] if storage_address(source) in self._twins else [source]
+        self._events.append(copying.prepare(target, source) or partial(target.copy_, source))
 
     def _keep(self, call: Callable[[], Any], result: Any) -> Any:
         """Put a call on the tape, and move what it has given into the tape's memory."""
@@ -234,6 +172,32 @@ class _Tape(TorchDispatchMode):
             return tensor if storage is None else _on(storage, tensor)
 
         return tree_map_only(Tensor, twin, values)
+
+
+Moves = list[tuple[Tensor, Tensor]]  # each part of a result, and its source
+
+
+def _joined(result: Tensor, pieces: Sequence[Tensor], dim: int = 0) -> Moves:
+    pieces = [piece for piece in pieces if piece.numel()]
+    return list(zip(result.split([x.shape[dim] for x in pieces], dim), pieces, strict=True)) if pieces else []
+
+
+def _padded(result: Tensor, x: Tensor, amounts: Sequence[int], value: float = 0) -> Moves:
+    moves, inside = Moves(), result
+    for axis, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
+        x = x.narrow(axis, max(0, -before), x.shape[axis] + min(0, before) + min(0, after))
+        first, inside, last = inside.split([max(0, before), x.shape[axis], max(0, after)], axis)
+        moves += [(edge, edge.clone()) for edge in (first, last) if edge.numel()]
+    return [*moves, (inside, x)]
+
+
+# Operators that only move values, by what they put where.
+_MOVES: dict[Any, Callable[..., Moves]] = {
+    aten.clone.default: lambda result, x, **_: [(result, x)],
+    aten.cat.default: _joined,
+    aten.stack.default: lambda result, pieces, dim=0: list(zip(result.unbind(dim), pieces, strict=True)),
+    aten.constant_pad_nd.default: _padded,
+}
 
 
 def _on(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
