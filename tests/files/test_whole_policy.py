@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections import deque
 from importlib.util import find_spec
 
@@ -195,6 +196,31 @@ def test_a_generator_that_is_passed_gives_the_noise(tmp_path):
     _, reference = exported(Arm(ancestral, 4), tmp_path, [request])
     loaded = stepfold.load(tmp_path, like=copy.deepcopy(reference))
     assert max(error(request(loaded, seed), request(reference, seed)) for seed in (1, 2)) < 1e-5
+
+
+class Gridded(Arm):
+    """Its loop is in `forward`, and it looks at one input's values."""
+
+    def forward(self, state, grid):
+        ramp = (torch.arange(WIDTH) % grid[1]).float().cos()
+        return euler(self, torch.randn(1, math.prod(grid.tolist()), WIDTH), self.eye(state) * ramp)
+
+
+@slow
+def test_what_follows_from_a_pinned_input_is_computed_beforehand(tmp_path):
+    def request(m, seed=0, grid=(2, 3)):
+        return m(observe(seed)["state"], torch.tensor(grid))
+
+    policy = Gridded(euler, 4)
+    (path,), reference = exported(policy, tmp_path, [request] * 3)
+    assert not {"Cos", "Sin", "Mod"} & {node.op_type for node in onnx.load(path).graph.node}
+    loaded = stepfold.load(tmp_path, like=copy.deepcopy(reference))
+    assert error(request(loaded, 1), request(reference, 1)) < 1e-5
+    with pytest.raises(UsageError, match="another way"):
+        request(loaded, grid=(3, 2))
+    for seed, grid in enumerate([(2, 3), (3, 2)] * 3):
+        assert error(request(policy, seed, grid), request(reference, seed, grid)) < 1e-5
+    assert only(policy).engine_calls >= 6
 
 
 def scaled(m, x, seen):

@@ -19,7 +19,7 @@ from stepfold.graph.cost import flops, work
 from stepfold.graph.guards import guard
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import Role, fleeting, is_stored
-from stepfold.passes.guards import defer_guards
+from stepfold.passes.guards import defer_guards, fold_pinned
 from stepfold.passes.loops import roll
 from stepfold.passes.portable import rewrite
 from stepfold.passes.recompose import recompose
@@ -60,6 +60,7 @@ class Plan:
     def of_loop(cls, graph: Graph, roles: Mapping[str, Role], remote: bool, options: Options, held: int) -> "Plan":
         """Take over the flat graph of a whole sampling loop."""
         recompose(graph)
+        fold_pinned(graph)
         guards = defer_guards(graph) if remote else ()
         graph = roll(graph)
         plan = cls.of(graph, roles, False, options, held)

@@ -38,7 +38,7 @@ from stepfold.graph import (
     substitute,
 )
 from stepfold.graph.guards import guard
-from stepfold.passes.guards import defer_guards
+from stepfold.passes.guards import defer_guards, fold_pinned
 from stepfold.passes.loops import roll
 from stepfold.passes.recompose import recompose
 from stepfold.policies.loop import Loop
@@ -126,6 +126,7 @@ def _whole(stage: Stage, arguments: Arguments, recorder: Any, result: Result, pa
     for node in graph.find_nodes(op="call_function", target=aten._is_all_true.default):
         substitute(node, emit(node, aten.all.default, *node.args, like=spec(node)))  # ONNX knows only this one.
     recompose(graph)
+    fold_pinned(graph)
     if assumes := bool(defer_guards(graph)):
         _spoil_unless_valid(graph)
     graph = roll(graph)

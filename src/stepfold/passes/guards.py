@@ -13,7 +13,21 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stepfold.graph import Spec, arguments, aten, emit, is_tensor, prune, results, spec, substitute
+from stepfold.graph import (
+    Spec,
+    ancestors,
+    arguments,
+    aten,
+    calls,
+    emit,
+    has_effect,
+    is_tensor,
+    literal,
+    prune,
+    results,
+    spec,
+    substitute,
+)
 from stepfold.graph.guards import UNNUMBERED, guard
 from stepfold.passes.dependence import weights_only
 
@@ -21,6 +35,33 @@ _ALONG_AN_AXIS = (
     *(aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce),
     *(aten.index_add, aten.index_copy, aten.index_fill),
 )
+
+
+def fold_pinned(graph: Graph) -> None:
+    """Compute beforehand what follows from an input that a guard allows one value, such as a grid's sizes.
+
+    The guards themselves go on reading the input, so that the first one to fail is the one where the code would part.
+    """
+    guards, fixed, known = graph.find_nodes(op="call_function", target=guard), weights_only(graph), dict[Node, Node]()
+    for claim in (node.args[0] for node in guards):
+        if calls(claim, aten.all.default) and calls(claim.args[0], aten.eq.Tensor):
+            seen, value = claim.args[0].args
+            if seen.op == "placeholder" and calls(value, literal) and not spec(seen).dtype.is_floating_point:
+                known |= {seen: value} if spec(seen) == spec(value) else {}
+    if not known:
+        return
+    start, guarding = next(node for node in graph.nodes if node.op != "placeholder"), ancestors(guards)
+    known = {seen: emit(start, literal, *value.args, like=spec(value)) for seen, value in known.items()}
+    for node in list(graph.nodes):
+        if known.keys().isdisjoint(inputs := node.all_input_nodes) or node.op == "output":
+            continue
+        if node not in guarding:
+            for item in filter(known.__contains__, inputs):
+                node.replace_input_with(item, known[item])
+        elif not has_effect(node) and all(item in known or item in fixed for item in inputs):
+            with graph.inserting_before(node):
+                known[node] = graph.node_copy(node, lambda item: known.get(item, item))
+    prune(graph)
 
 
 def defer_guards(graph: Graph) -> tuple[int, ...]:

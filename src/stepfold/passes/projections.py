@@ -5,6 +5,7 @@ budget. The results are slices of the joint one.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -13,14 +14,14 @@ from stepfold.graph import arguments, aten, emit, spec, substitute
 from stepfold.passes.dependence import weights_only
 
 
-def fuse_projections(graph: Graph, budget: int, max_rows: float) -> int:
-    """Layers with more than `max_rows` rows are left alone."""
+def fuse_projections(graph: Graph, budget: int, max_rows: float, apart: Collection[Node] = ()) -> int:
+    """Layers with more than `max_rows` rows are left alone, and so are those that are to stay `apart`."""
     fixed = weights_only(graph)
     siblings: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         given = arguments(node)
         weight, bias = given["weight"], given["bias"]
-        if node in fixed or weight not in fixed or len(spec(weight).shape) != 2:
+        if node in fixed or node in apart or weight not in fixed or len(spec(weight).shape) != 2:
             continue
         outputs = spec(weight).shape[0]
         if (bias is None or (bias in fixed and spec(bias).shape == (outputs,))) and spec(

@@ -90,6 +90,14 @@ def test_patches(function, x, weight, launches):
     assert launches["linear"] == 2
 
 
+def test_a_gate_is_not_joined_with_its_value(launches):
+    def mlp(x, gate, value):
+        return F.silu(F.linear(x, gate)) * F.linear(x, value)
+
+    passes = rewrite(Formula(mlp, (256, 128), (256, 128)), torch.randn(40, 128))
+    assert passes["epilogue"] == launches["linear"] == 2 and not launches["run_rows"]
+
+
 def turned(x, cos, sin):
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin

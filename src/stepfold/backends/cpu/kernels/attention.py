@@ -85,7 +85,9 @@ def attend(
             mask = mask.expand(batch, heads, 1, keys)
             bias = (at(mask), mask.stride(0), mask.stride(1), mask.stride(3))
     threads = threads_for_products(batch * heads * queries * keys * (depth + width + 32))
-    size = -(-(keys * (depth + width + 2) + (depth + width + 2 * _KEYS + 4) * PANEL + width) // LANES) * LANES
+    # The second product reads down the values' columns. Rows a power of two apart would share a few sets of the cache.
+    spacing = width + LINE * (width % 64 == 0 and not pairs)
+    size = -(-(keys * (depth + spacing + 2) + (depth + width + 2 * _KEYS + 4) * PANEL + spacing) // LANES) * LANES
     out, scratch = buffers.empty((batch, queries, heads, width)), buffers.empty((threads * size,))
     _attend(
         threads,
@@ -94,7 +96,7 @@ def attend(
         *bias,
         *(keys, depth, width, prune, bits(reach)),
         *(pairs, multiplier(pairs).compile()),
-        *(*table, replaces, undefined),
+        *(*table, replaces, undefined, spacing),
     )
     return out.transpose(1, 2)
 
@@ -176,7 +178,7 @@ def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int
     """
     key, key_step, value, value_step, mask, mask_step = sources
     keys, depth, width, prune, reach = sizes
-    kept_keys, kept_values, biases, counts = targets
+    kept_keys, kept_values, spacing, biases, counts = targets
     best = -math.inf
     for j in range(keys if mask and unbits(reach) < math.inf else 0):
         best = max(best, read(mask + j * mask_step))
@@ -196,12 +198,12 @@ def _gather(sources: tuple[int, ...], sizes: tuple[int, ...], targets: tuple[int
                 same += 1
         if same < depth or not lane_sum(_squares(values, width)) < math.inf:
             _copy(source, kept_keys + kept * depth, depth)
-            _copy(values, kept_values + kept * width, width)
+            _copy(values, kept_values + kept * spacing, width)
             write(biases + kept, bias)
             write(counts + kept, 1)
             kept += 1
         else:
-            total = kept_values + (kept - 1) * width
+            total = kept_values + (kept - 1) * spacing
             for d in range(0, width - LANES + 1, LANES):
                 store(total + d, load(total + d) + load(values + d))
             for d in range(width - width % LANES, width):
@@ -264,7 +266,7 @@ def _attend(begin: int, end: int, context: int) -> None:
     threads, batch, heads, sharing, queries, scale, out, scratch, size = unpack(context, 0, 9)
     q, k, v, m = unpack(context, 9, 4), unpack(context, 13, 4), unpack(context, 17, 4), unpack(context, 21, 4)
     sizes, (pairs, product) = unpack(context, 25, 5), unpack(context, 30, 2)
-    table, (replaces, undefined) = unpack(context, 32, 4), unpack(context, 36, 2)
+    table, (replaces, undefined, spacing) = unpack(context, 32, 4), unpack(context, 36, 3)
     keys, depth, width = sizes[0], sizes[1], sizes[2]
     panel = scratch + begin * size
     sums = panel + depth * PANEL
@@ -274,7 +276,7 @@ def _attend(begin: int, end: int, context: int) -> None:
     totals = peaks + PANEL
     kept_keys = totals + PANEL
     kept_values = kept_keys + keys * depth + (-keys * depth & LANES - 1)
-    biases = kept_values + (keys + 1) * width + LANES
+    biases = kept_values + (keys + 1) * spacing + LANES
     counts = biases + keys
 
     blocks, gathered, kept = (queries + PANEL - 1) // PANEL, -1, 0
@@ -285,7 +287,7 @@ def _attend(begin: int, end: int, context: int) -> None:
             gathered, shared = group, head // sharing
             key, value = k[0] + n * k[1] + shared * k[2], v[0] + n * v[1] + shared * v[2]
             sources = (key, k[3], value, v[3], m[0] + n * m[1] + head * m[2], m[3])
-            targets = (kept_keys, kept_values, biases, counts)
+            targets = (kept_keys, kept_values, spacing, biases, counts)
             kept = _gather(sources, sizes, targets, True) or _gather(sources, sizes, targets, False)
             if pairs:
                 for j in range(0, kept * depth // 2, LANES):
@@ -321,8 +323,8 @@ def _attend(begin: int, end: int, context: int) -> None:
                     for d in range(0, max(depth, width), LINE):
                         prefetch(source + (PANEL + i) * q[3] + d)
                         prefetch(target + i * heads * width + d)
-            values = kept_values + (start >> pairs) * width
-            invoke(product, width, vectors, length + pairs >> pairs, values, 1, width, scores, PANEL, sums, start, 0)
+            values = kept_values + (start >> pairs) * spacing
+            invoke(product, width, vectors, length + pairs >> pairs, values, 1, spacing, scores, PANEL, sums, start, 0)
 
         for j in range(0, vectors * LANES, LANES):
             # The best key has a weight of 1, unless none has any.

@@ -28,7 +28,7 @@ from stepfold.backends.cpu.kernels.simd import (
 
 _DEPTH = 256 if LANES > 8 else 512
 # With fewer, the sums of weights cost what the method saves.
-MIN_ROWS = 192 if LANES > 8 else 64
+MIN_ROWS = 192 if LANES > 8 else 96
 # The operands of a thread's block of rows should stay in its share of the last-level cache, or the speed halves.
 _BLOCK_FLOATS = 5 * 2**18
 # A row takes on the rounding of the row that it is paired with, so the two must be within this factor in size.

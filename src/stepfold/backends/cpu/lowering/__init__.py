@@ -4,7 +4,7 @@ from torch.fx import Graph
 
 from stepfold.backends.cpu.lowering.attention import lower_attention
 from stepfold.backends.cpu.lowering.convolution import lower_convolutions, pointwise_as_linear
-from stepfold.backends.cpu.lowering.epilogue import fuse_epilogues, split_gated
+from stepfold.backends.cpu.lowering.epilogue import fuse_epilogues, gates, split_gated
 from stepfold.backends.cpu.lowering.halves import narrow_remaining_products
 from stepfold.backends.cpu.lowering.layers import MIN_FLOPS, MIN_REPLAYED_FLOPS, Layer, choose_forms
 from stepfold.backends.cpu.lowering.linear import lower_linears, lower_single_products
@@ -39,7 +39,7 @@ def lower_to_kernels(graph: Graph, rewrites: Rewrites) -> None:
         rewrites.apply("convolution", patches_as_linear, graph, least)
     # Joined weights differ from size to size, and gain less than most other uses of memory.
     if rewrites.budget >= _FUSED_SHARE * Part("step", graph).weight_bytes:
-        rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS)
+        rewrites.apply("fuse_projections", fuse_projections, graph, rewrites.budget // 2, _FUSED_ROWS, gates(graph))
     rewrites.apply("epilogue", split_gated, graph)
     rewrites.apply("norms", lower_video_norms, graph)
     rewrites.apply("norms", lower_group_norms, graph)

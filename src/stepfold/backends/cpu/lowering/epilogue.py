@@ -23,6 +23,11 @@ _CONVOLUTIONS = (convolve, convolve_frames)
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
+def gates(graph: Graph) -> set[Node]:
+    """Return the layers that an activation follows. Joined with others, they would lose that epilogue."""
+    return {node for node in nodes_calling(graph, aten.linear.default) if _activation(_only_reader(node))}
+
+
 def split_gated(graph: Graph) -> int:
     """Make two layers of one whose result is cut into a value and its gate, so that each has an epilogue."""
     count = 0
@@ -36,10 +41,10 @@ def split_gated(graph: Graph) -> int:
         like = spec(node).reshaped(*spec(node).shape[:-1], width)
         if len(halves) != 2 or not all(calls(half, operator.getitem) and spec(half) == like for half in halves):
             continue
-        gates = [half for half in halves if _activation(_only_reader(half))]
-        if not gates or 2 * width != spec(node).shape[-1]:
+        gated = [half for half in halves if _activation(_only_reader(half))]
+        if not gated or 2 * width != spec(node).shape[-1]:
             continue
-        for half in sorted(halves, key=gates.__contains__):
+        for half in sorted(halves, key=gated.__contains__):
             start = half.args[1] % 2 * width
             parts = [
                 item
