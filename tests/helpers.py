@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -43,6 +44,11 @@ class Function(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.body(self, *args, **kwargs)
+
+
+def slow(*values):
+    """Mark one case of a test as left out by default."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def pair(module, **options):

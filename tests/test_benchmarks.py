@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from diffusers.hooks.group_offloading import ModuleGroup
 
 from benchmarks import hardware, series, traffic
@@ -9,12 +10,13 @@ from benchmarks.__main__ import main
 
 
 def test_a_race_of_tiny_models(tmp_path):
-    arguments = ["sdxl", "--smoke", "--steps", "3", "--rounds", "1", "--peers", "stepfold", "--together", "600"]
+    arguments = ["dit", "--smoke", "--steps", "3", "--rounds", "1", "--peers", "stepfold", "--together", "600"]
     assert main([*arguments, "--json", str(tmp_path / "race.json")]) == 0
     (race,) = json.loads((tmp_path / "race.json").read_text())["races"]
     assert [row["kind"] for row in race["contenders"] if not row["failure"]] == ["eager", "stepfold"]
 
 
+@pytest.mark.slow
 def test_a_series_of_tiny_requests(capsys, monkeypatch):
     monkeypatch.setitem(series.SERIES, "qwen", ("qwen", 3, [{"prompt_tokens": 5}, {"prompt_tokens": 9}]))
     series.main(["qwen", "--smoke", "--rounds", "1", "--peers", "stepfold"])

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Denoiser, error, only, pair, python, sample
+from helpers import Denoiser, error, only, pair, python, sample, slow
 from pipelines import PIPELINES
 from torch import nn
 from torch._dynamo.utils import counters
@@ -94,7 +94,7 @@ def test_steady_calls_skip_the_python_and_still_see_a_weight_move():
 
 @pytest.mark.parametrize("backend", ["eager", "inductor", "stepfold"])
 @pytest.mark.parametrize("called", [False, True])
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [slow(False), True])
 def test_an_accelerated_model_compiles_once_as_a_whole_graph(backend, called, in_place):
     fast, reference = pair(Denoiser())
     if called:
@@ -116,7 +116,7 @@ def test_a_model_keeps_its_engines_and_its_stages_beside_its_compiled_form():
     assert len(stepfold.report(fast).stages) == 2
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor", "stepfold"])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor"), slow("stepfold")])
 @pytest.mark.parametrize("called", [False, True])
 def test_equal_blocks_share_one_whole_graph(backend, called):
     from diffusers import FluxTransformer2DModel
@@ -214,6 +214,7 @@ def test_an_unknown_option_is_an_error():
         compiled(network(), fast=True)(torch.ones(2, 8))
 
 
+@pytest.mark.slow
 def test_a_sample_of_torchs_operator_database_is_never_wrong():
     outcomes = operators.survey(every=40)
     assert not outcomes["wrong"]

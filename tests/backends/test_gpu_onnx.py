@@ -73,6 +73,7 @@ def test_the_operations_that_need_care(dtype, files):
     x = torch.randn(1, 2, 4, 8).to(dtype)
     expected = model(x)
     (path,) = files(model, lambda model: model(x))
+    build([path])
     graph = onnx.load(path)
     (port,) = graph.graph.input
     given = x.float().numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type))

@@ -34,11 +34,9 @@ def events(monkeypatch):
     return lambda kind: [value for name, value in fake_tensorrt._events if name == kind]
 
 
-SLOW_FAMILIES = ("sdxl", "hunyuan_dit", "anima")
-
-
 @needs_rtx
-@pytest.mark.parametrize("family", ["sd15", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_FAMILIES)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd15", "sdxl", "hunyuan_dit", "anima"])
 def test_tensorrt_rtx_builds_every_stage_with_profiles(family, tmp_path, monkeypatch):
     pipe, call = PIPELINES[family]()
     stepfold.accelerate(pipe, progress=False)

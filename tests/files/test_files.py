@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, Denoiser, error, pair, sample, stages
+from helpers import ROOT, Denoiser, error, pair, sample, slow, stages
 from huggingface_hub import hf_hub_download
 from onnx import parser
 from pipelines import PIPELINES
@@ -46,7 +46,7 @@ def foreign(tmp_path, module, inputs, **options):
 
 
 @pytest.mark.filterwarnings("error:.*is (not )?written")
-@pytest.mark.parametrize("family", ["sd15_controlnet", "anima"])
+@pytest.mark.parametrize("family", ["sd15_controlnet", slow("anima")])
 def test_an_exported_folder_moves_and_loads_back(family, tmp_path):
     (pipe, call), (fresh, _) = PIPELINES[family](), PIPELINES[family]()
     expected = [call(fresh, seed) for seed in (5, 10)]

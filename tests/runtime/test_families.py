@@ -4,14 +4,15 @@ import math
 
 import pytest
 from filelock import FileLock
-from helpers import ROOT, agree, stages
+from helpers import ROOT, agree, slow, stages
 from more_pipelines import PIPELINES
 
 import stepfold
 
 TABLE = ROOT / "docs" / "models.md"
-ALSO = {"onnxruntime": ["sd15", "flux", "pixart", "hunyuan_dit"], "openvino": ["sdxl"]}
-CASES = [(name, "auto") for name in PIPELINES] + [(name, backend) for backend, names in ALSO.items() for name in names]
+ALSO = {"onnxruntime": ["sd15", "pixart", "hunyuan_dit"], "openvino": ["sdxl"]}
+CASES = [(name, "auto") for name in PIPELINES] + [("flux", "onnxruntime")]
+CASES += [slow(name, backend) for backend, names in ALSO.items() for name in names]
 
 
 @pytest.mark.parametrize(("family", "backend"), CASES)
@@ -32,4 +33,4 @@ def test_every_stage_runs_on_an_engine(family, backend, request):
             lines = [line for line in TABLE.read_text().splitlines() if not line.startswith(f"| {family} | {used} |")]
             start = next(i for i, line in enumerate(lines) if line.startswith("| ---")) + 1
             TABLE.write_text("\n".join([*lines[:start], *sorted([*lines[start:], f"{row} {errors} |"])]) + "\n")
-    assert row in TABLE.read_text(), "run `pytest tests/runtime/test_families.py --write-docs`"
+    assert row in TABLE.read_text(), "run `pytest tests/runtime/test_families.py -m '' --write-docs`"

@@ -10,7 +10,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor
-from helpers import agree, error, stages
+from helpers import agree, error, slow, stages
 from more_pipelines import PIPELINES, load_ip_adapter, lora
 from pipelines import image
 
@@ -62,7 +62,7 @@ def test_loras_load_switch_blend_fuse_and_unload(loras):
     assert error(twins.last, base) < 1e-4
 
 
-@pytest.mark.parametrize("backend", ["auto", "onnxruntime"])
+@pytest.mark.parametrize("backend", ["auto", slow("onnxruntime")])
 def test_a_new_strength_or_checkpoint_needs_no_export_and_one_load(loras, backend):
     twins = Twins(backend=backend)
     twins.change(lambda pipe: pipe.load_lora_weights(dict(loras["a"]), adapter_name="a"))
@@ -110,6 +110,7 @@ def test_processors_and_freeu():
 
 
 @pytest.mark.filterwarnings("ignore::stepfold.FallbackWarning")
+@pytest.mark.slow
 def test_freeu_is_right_on_openvino_whether_or_not_its_engine_is():
     twins = Twins(backend="openvino", strict=False)
     twins.change(lambda pipe: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4))

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import packing
 import pytest
 import torch
-from helpers import python
+from helpers import python, slow
 
 if os.environ.get("TRITON_INTERPRET"):
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
@@ -30,7 +30,7 @@ AMPERE_ON = list(SHARED_KIB)[1:]
 
 
 def cards(numbers, quick=()):
-    values = [number if number in quick else pytest.param(number, marks=pytest.mark.slow) for number in numbers]
+    values = [number if number in quick else slow(number) for number in numbers]
     return pytest.mark.parametrize("compiled", values, indirect=True)
 
 
@@ -62,7 +62,7 @@ def zeros(*shape):
 
 
 @cards(AMPERE_ON, quick=[120])
-@pytest.mark.parametrize("gate", [None, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("gate", [None, slow(0)])
 def test_each_linear_tile_fits(compiled, gate):
     for height in (512, 64):
         linear.activated_linear(zeros(height, 512), zeros(512, 512), zeros(512), "gelu_tanh", gate)
@@ -70,7 +70,7 @@ def test_each_linear_tile_fits(compiled, gate):
 
 
 @cards(AMPERE_ON, quick=[86])
-@pytest.mark.parametrize("width", [pytest.param(64, marks=pytest.mark.slow), 128])
+@pytest.mark.parametrize("width", [slow(64), 128])
 def test_each_attention_tile_fits(compiled, width):
     query, key = zeros(1, 2, 512, width), zeros(1, 2, 256, width)
     attention.attend(query, key, key, 0.1, True)
@@ -116,9 +116,7 @@ def test_each_packed_tile_fits(tile, dtype, compiled):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU")
-@pytest.mark.parametrize(
-    "which", ["not (float16 and weight)", pytest.param("float16 and weight", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("which", ["not (float16 and weight)", slow("float16 and weight")])
 def test_the_kernels_in_the_interpreter(which):
     arguments = ["-q", "-k", which, str(Path(__file__).with_name("test_gpu_kernels.py"))]
     assert " passed" in python(f"import sys, pytest; sys.exit(pytest.main({arguments}))", TRITON_INTERPRET="1")
