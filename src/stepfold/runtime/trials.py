@@ -8,6 +8,7 @@ import torch
 
 from stepfold import backends
 from stepfold.backends import cuda
+from stepfold.backends.cpu.replay import PLAIN_CALLS
 from stepfold.base import machine
 from stepfold.base.accuracy import check
 from stepfold.base.tensors import text_digest
@@ -17,6 +18,7 @@ from stepfold.engines.load import Loaded
 from stepfold.engines.plan import Plan
 from stepfold.errors import UnavailableError, summarise
 from stepfold.graph import specialise
+from stepfold.graph.bodies import bodies
 from stepfold.graph.cost import flops
 from stepfold.passes.split import Part
 from stepfold.runtime.run import Choice, Route, Run
@@ -74,6 +76,7 @@ def _floor(part: Part, choice: Choice, route: Route) -> float:
         return 0.0
     if choice.flops is None:
         choice.flops = sum(map(flops, specialise(part.graph, route.sizes).nodes))
+        choice.flops += sum(calls * sum(map(flops, body.graph.nodes)) for body, calls in bodies(part.graph).items())
     return choice.flops / (_ATTAINABLE * peak_flops(torch.get_num_threads()))
 
 
@@ -87,6 +90,9 @@ def hold(run: Run, place: int, name: str, load: Callable[[], Loaded]) -> None:
         with torch.no_grad(), without_autocast():
             challenger = partial(load().engine, *inputs)
             check(challenger(), current(), plan.limit)
+            # The calls that record and check a replay are slow, and a whole loop's race would have no others.
+            for _ in range(PLAIN_CALLS + 1 if plan.is_loop else 0):
+                (current if choice.backend == "torch" else challenger)()
             held, challenged = race([current, challenger], inputs)
     except Exception as error:  # A runtime can fail in any way, and the current engine is still there.
         choice.trials[name] = summarise(error)
