@@ -7,9 +7,12 @@ import pytest
 import torch
 
 # Importing the backends turns the runtimes' telemetry off before any test imports one.
-from stepfold.backends import aten
+from stepfold.backends import BUILD_SECONDS, aten
 from stepfold.backends.cuda.graphs import _Graphed
+from stepfold.cli import cap_hub_timeout
 from stepfold.runtime.check import Checker
+
+cap_hub_timeout()
 
 # Captures make millions of objects, and at the default threshold a worker keeps searching them all.
 gc.set_threshold(100_000)
@@ -44,7 +47,9 @@ def store(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def engines_stay(monkeypatch):
-    """`auto` would give a tiny stage back to the original whenever the machine is busy."""
+    """`auto` would give a tiny stage back to the original, or try other backends, whenever the machine is busy."""
+    for name in BUILD_SECONDS:
+        monkeypatch.setitem(BUILD_SECONDS, name, (1e6, 0))
     monkeypatch.setattr("stepfold.runtime.check.EAGER_MARGIN", (1, math.inf))
 
 

@@ -12,9 +12,11 @@ from stepfold.errors import StepfoldError, UnavailableError, UsageError
 
 # What each extra brings that the commands import.
 _EXTRAS = {"diffusers": ("diffusers", "transformers", "PIL"), "ray": ("ray",)}
+_DAY = 86_400
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    cap_hub_timeout()
     try:
         arguments = make_parser().parse_args(argv)
         if getattr(arguments, "ray", False):
@@ -33,6 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def cap_hub_timeout() -> None:
+    """Mirrors of the hub advise a timeout of decades, which overflows in its client. That reads it on import."""
+    if (seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT", "")).isdecimal():
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(seconds), _DAY))
 
 
 def _require_extra(name: str) -> None:
