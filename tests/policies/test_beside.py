@@ -103,6 +103,17 @@ def test_a_failed_guard_is_answered_by_the_original(kind, warm, in_the_call):
     assert not in_the_call
 
 
+def test_a_loop_that_turns_gradients_off_for_itself_is_warm_for_callers_who_do_not(warm):
+    class Decorated(Euler):
+        act = torch.inference_mode()(Euler.act)
+
+    with torch.enable_grad():
+        fast, reference = warm(Decorated())
+        is_steady(fast, reference)
+        fast, reference = warm(Euler())
+    assert not only(fast).eager_calls
+
+
 def test_new_numbers_and_generators(warm, in_the_call):
     fast, reference = warm(small.RealTime())
     meets(fast, reference, call=lambda policy, seen: policy.act(seen, delay=3))

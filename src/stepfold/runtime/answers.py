@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import is_
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +94,10 @@ class Answers:
             # Code can tell when an argument is something that it also holds.
             if (found := answers.get(key)) and not any(guards.reach((*call.tensors, *call.containers))):
                 yield from ((guards, answer) for answer in found)
+
+    def code(self) -> Iterator[CodeType]:
+        """Yield the functions that the calls have run."""
+        return (code for guards, _ in self._filed.items() for code in guards.code.values())
 
     def holding(self, call: Call) -> list[Guards]:
         """Return the guards that could be this call's and hold now. Forget those that no longer do."""

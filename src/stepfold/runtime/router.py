@@ -44,6 +44,7 @@ MIN_WEIGHTS_TO_OVERLAP = 200
 # What the original's Python takes for each operation.
 _SECONDS_PER_STEP = 1e-5
 _MAX_SLOW_DRY_RUNS = 16
+_WITHOUT_GRADIENTS = ("no_grad.__enter__", "inference_mode.__enter__")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Router:
     @property
     def latest(self) -> Route | None:
         return next(reversed(self.routes.values()), None)
+
+    @property
+    def turns_gradients_off(self) -> bool:
+        return any(code.co_qualname in _WITHOUT_GRADIENTS for code in self._answers.code())
 
     def route(self, call: Call, overlap: bool) -> tuple[Run, Answer] | Attempt | Refusal:
         """`overlap` allows a step to be queued on a GPU before its guards are tested."""

@@ -47,8 +47,11 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
         note = f"Stages were still changing after {MAX_REQUESTS} requests."
     for router in routers:
         router.checker.horizon = 0.0
+    loops = [router for router in routers if router.speculates and router.latest]
+    if torch.is_grad_enabled() and loops and all(router.turns_gradients_off for router in loops):
+        perform(torch.enable_grad()(run), seed)  # Real calls will come this way, which is another kind of call.
     # A small engine records its launches on one of its first calls, and a whole loop's has only one a request.
-    for _ in range(PLAIN_CALLS if any(router.speculates and router.latest for router in routers) else 0):
+    for _ in range(PLAIN_CALLS if loops else 0):
         seed += 1
         actual = _request(run, seed)
 
