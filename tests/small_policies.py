@@ -4,6 +4,7 @@ from collections import deque
 from functools import partial
 
 import torch
+from diffusers import DPMSolverMultistepScheduler
 from torch import nn
 from torch.nn import functional as F
 
@@ -90,6 +91,30 @@ class Multistep(Euler):
         for t in self.scheduler.times:
             x = self.scheduler.step(self.network(x, t, context), x)
         return x
+
+
+class Solver(Euler):
+    """Its scheduler passes its tables through NumPy."""
+
+    def __init__(self):
+        super().__init__()
+        self.scheduler = DPMSolverMultistepScheduler()
+
+    def integrate(self, x, context):
+        self.scheduler.set_timesteps(self.steps, x.device)
+        for t in self.scheduler.timesteps:
+            x = self.scheduler.step(self.network(x, t / 1000, context), t, x).prev_sample
+        return x / 100
+
+
+class Sampling(Euler):
+    """Draws round its sample, and makes sure that it has moved."""
+
+    def step(self, x, t, context):
+        mean = torch.normal(super().step(x, t, context), 0.1)
+        moved = torch.distributions.Normal(mean, x[:, :1].sigmoid()).sample() + torch.normal(0.5, x.sigmoid())
+        assert not torch.allclose(moved, x)
+        return moved
 
 
 class Cached(Euler):
@@ -292,6 +317,6 @@ class Normalising(Euler):
 
 STEADY = (
     *(Euler, WhileOnTime, GuidedHeun, Multistep, Cached, Closure, PlainFunction, InForward, Queued, QueuedHead),
-    *(ReadsHistory, WarmStart, ThroughNumpy, RealTime, Backpropagating),
+    *(Solver, Sampling, ReadsHistory, WarmStart, ThroughNumpy, RealTime, Backpropagating),
 )
 BRANCHING = Branching, ComparesItem, ComparesFloat

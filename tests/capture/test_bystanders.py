@@ -2,8 +2,11 @@
 
 import gc
 import sys
+import types
 
+import pytest
 import torch
+from helpers import Function, agree, only, pair
 from torch import nn
 from tqdm import tqdm
 
@@ -64,3 +67,15 @@ def test_a_finalizer_that_runs_during_a_call():
         assert not run(layer, Garbage).dry_reason
     finally:
         gc.set_threshold(*threshold)
+
+
+@pytest.mark.parametrize("name", ["unrelated", "wanted"])
+def test_a_name_that_a_library_gains_counts_only_if_the_code_has_it(name):
+    library = types.ModuleType("torch.made_up")
+    fast, reference = pair(Function(lambda self, x: self.layer(x) * getattr(library, "wanted", 1)))
+    for _ in range(3):
+        agree(fast, reference, lambda model: model(torch.ones(2, 8)))
+    before = only(fast).dry_calls + only(fast).checks
+    setattr(library, name, 2)
+    agree(fast, reference, lambda model: model(torch.ones(2, 8)))
+    assert only(fast).dry_calls + only(fast).checks == before + (name == "wanted")

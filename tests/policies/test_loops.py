@@ -67,6 +67,31 @@ def test_a_loop_that_computes_with_a_number_from_its_sample_runs_by_submodule():
     assert stages(fast)["network"].engine_calls and not stages(fast)["Normalising.integrate"].checks
 
 
+class EditsItsArray(Euler):
+    def integrate(self, x, context):
+        times = torch.linspace(0, 1, self.steps) * 2
+        times.numpy()[1:] += 1
+        for t in times:
+            x = self.step(x, t, context)
+        return x
+
+
+class ReadsItsArrayLater(Euler):
+    def integrate(self, x, context):
+        level = torch.zeros(1)
+        array = level.numpy()
+        level += context.mean()
+        return super().integrate(x, context) * (2 if array[0] > 0 else 1)
+
+
+@pytest.mark.retreats
+@pytest.mark.parametrize("kind", [EditsItsArray, ReadsItsArrayLater])
+def test_an_array_on_a_tensors_memory_stays_right(kind):
+    fast, reference = pair(kind())
+    for seed in range(8):
+        compare(fast, reference, [seed], shift=5 * (-1) ** (seed // 4))
+
+
 def test_queues_and_a_schedulers_state_end_as_the_original_leaves_them():
     fast, reference = settled(small.Queued())
     for policy in (fast, reference):
@@ -234,7 +259,9 @@ def test_on_a_gpu_a_chunk_is_one_graph_and_only_a_branch_makes_the_host_wait(kin
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     before, shared = counts(fast), kind.loop in ("integrate", "network")  # The encoder is a stage too.
     try:
-        torch.cuda.set_sync_debug_mode("default" if shared or kind in BRANCHING else "error")
+        torch.cuda.set_sync_debug_mode(
+            "default" if shared or kind in (*BRANCHING, small.Sampling, small.Solver) else "error"
+        )
         actual = chunk(fast, 50, shift=-1)
     finally:
         torch.cuda.set_sync_debug_mode("default")

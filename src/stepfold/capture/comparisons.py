@@ -7,11 +7,15 @@ import dis
 import inspect
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_OPERATIONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
+# With the number on the left, and on the right.
+_OPERATIONS = {"<": ("lt", "gt"), "<=": ("le", "ge"), ">": ("gt", "lt"), ">=": ("ge", "le")}
+_OPERATIONS |= {"==": ("eq", "eq"), "!=": ("ne", "ne")}
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_LOADS, _FLOAT = (*_CONSTANTS, "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"), ("LOAD_GLOBAL", "float")
 _ABSENT = object()
 
 
@@ -45,17 +49,17 @@ def comparisons(frame: FrameType, method: str) -> list[tuple[str, float]] | None
 def _sites(code: CodeType, offset: int, method: str) -> list[_Site] | None:
     steps = _steps(code)
     place = next((i for i, step in enumerate(steps) if step.offset == offset), None)
-    if place is None or not _calls(steps, place, method):
+    if place is None or (first := _call_start(steps, place, method)) is None:
         return None
-    uses, after = [place], steps[place + 1]
+    uses, after = [(first, place)], steps[place + 1]
     if after.name == "STORE_FAST" and not {"locals", "vars", "eval", "exec"}.intersection(code.co_names):
-        uses = [i for i, step in enumerate(steps) if step.name == "LOAD_FAST" and step.value == after.value]
-    sites = [_site(steps, i + 1) for i in uses]
+        uses = [(i, i) for i, step in enumerate(steps) if step.name == "LOAD_FAST" and step.value == after.value]
+    sites = [_site(steps, *use) for use in uses]
     # The operands are read now, so nothing that can run later may assign to them.
     start = min([offset, *(step.value for step in steps[place:] if "BACKWARD" in step.name)])
     stored = {step.value for step in steps if step.name.startswith("STORE") and step.offset >= start}
     names = [step.value for site in sites if site for step in site.operand if step.name not in _CONSTANTS]
-    if None in sites or (uses != [place] and not stored.isdisjoint(names)):
+    if None in sites or (after.name == "STORE_FAST" and not stored.isdisjoint(names)):
         return None
     return [site for site in sites if site]
 
@@ -77,29 +81,39 @@ def _steps(code: CodeType) -> list[_Step]:
     return [step for step in steps if step.name != "EXTENDED_ARG" or step.is_target]
 
 
-def _calls(steps: Sequence[_Step], place: int, method: str) -> bool:
-    """Tell `x.item()` or `float(x)` from a function in C that reads the tensor for itself."""
-    if steps[place][:2] != ("CALL", int(method != "item")) or steps[place].is_target:
-        return False
-    if method == "item":
-        return steps[place - 1][:2] == ("LOAD_ATTR", "item")
+def _call_start(steps: Sequence[_Step], place: int, method: str) -> int | None:
+    """Return where `x.item()` or `float(x)` begins; or None for a function in C that reads the tensor for itself."""
     depth = 0
-    for i in reversed(range(1, place)):
+    for i in reversed(range(place + 1)):
         depth += steps[i].effect
+        if depth == 1 and steps[i].name in _LOADS:
+            named = (
+                steps[place - 1][:2] == ("LOAD_ATTR", "item")
+                if method == "item"
+                else steps[i][:2] == _FLOAT and steps[i].effect == 2
+            )
+            is_call = steps[place][:2] == ("CALL", int(method != "item"))
+            return i if named and is_call and (method == "item" or _is_one_value(steps[i + 1 : place])) else None
         if steps[i].is_target or "JUMP" in steps[i].name:
-            return False
-        if depth == 1 and steps[i].name in (*_CONSTANTS, "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"):
-            return steps[i - 1][:2] == ("LOAD_GLOBAL", "float") and steps[i - 1].effect == 2
-    return False
+            break
+    return None
 
 
-def _site(steps: Sequence[_Step], start: int) -> _Site | None:
-    stop = start + 1
-    while steps[stop : stop + 1] and steps[stop].name == "LOAD_ATTR":
-        stop += 1
-    if steps[start].name not in (*_CONSTANTS, "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL") or stop == len(steps):
-        return None
-    return _Site(_OPERATIONS[steps[stop].value], steps[start:stop]) if steps[stop].name == "COMPARE_OP" else None
+def _is_one_value(steps: Sequence[_Step]) -> bool:
+    """Tell an argument, which never takes anything from the stack below it, as the call in `float(y)(x)` would."""
+    return min(accumulate(step.effect for step in steps), default=0) > 0
+
+
+def _site(steps: Sequence[_Step], first: int, last: int) -> _Site | None:
+    """Take the instructions that give the number."""
+    if steps[last + 1].name == "COMPARE_OP":  # It is on the right.
+        start = next(i for i in reversed(range(first)) if steps[i].name != "LOAD_ATTR")
+        straight = steps[start].name in _LOADS and not any(step.is_target for step in steps[start + 1 : last + 2])
+        return _Site(_OPERATIONS[steps[last + 1].value][1], steps[start:first]) if straight else None
+    stop = next((i for i in range(last + 2, len(steps)) if steps[i].name != "LOAD_ATTR"), last + 1)
+    if steps[last + 1].name in _LOADS and steps[stop].name == "COMPARE_OP":
+        return _Site(_OPERATIONS[steps[stop].value][0], steps[last + 1 : stop])
+    return None
 
 
 def _evaluate(operand: Sequence[_Step], frame: FrameType) -> Any:

@@ -35,10 +35,12 @@ _FOLLOWED = (Tensor, np.ndarray, np.generic, contextvars.ContextVar, types.Gener
 _PURE_MODULES = (
     "builtins math cmath _operator itertools _functools _collections _abc _bisect _heapq _weakref numpy".split()
 )
+_NUMPY_HELPERS = ("ufunc", "_array_converter")
 # These walk nested containers, and do not look into the leaves.
 _TREE_LIBRARIES = ("tree._tree", "optree._C")
 # A sampling loop's Python does not run again just to repeat a warning. What autograd does is recorded.
 _ROUTINE = ("warn", "_EngineBase.run_backward", "_obj_in_tls", "_obj_from_tls", "copy_context")
+_WARNING = ("WarningMessage.__init__", "_showwarnmsg")
 _IMPURE = frozenset("print input eval exec globals breakpoint fromfile".split())
 _INTROSPECTION = (sys._getframe, sys.exc_info, sys.intern, sys.getrecursionlimit)
 # What a `with` block sets and puts back. `switches` has their values.
@@ -90,7 +92,7 @@ class Profile:
         self.draws = False  # from one of Python's generators
         self._recorder, self._judged = recorder, set[Any]()
         self._own: dict[int, types.CodeType] = {}
-        self._importing: types.FrameType | None = None
+        self._skipped: types.FrameType | None = None  # of an import, or of a loop's warning
         self._thread, self._collecting = threading.get_ident(), False
 
     def on_collection(self, phase: str, _: object) -> None:
@@ -100,18 +102,20 @@ class Profile:
 
     def hook(self, frame: types.FrameType, event: str, function: Any) -> None:
         """For `sys.setprofile`."""
-        if self._importing:  # What a module does as it loads, it does once.
-            self._importing = None if event == "return" and frame is self._importing else self._importing
+        if self._skipped:  # What a module does as it loads, it does once.
+            self._skipped = None if event == "return" and frame is self._skipped else self._skipped
         elif self._recorder.busy or self._collecting:
             pass
         elif event == "call":
             code = frame.f_code
-            if id(code) not in self.code and id(code) not in self._own:
+            if self._is_loop and code.co_qualname in _WARNING:
+                self._skipped = frame
+            elif id(code) not in self.code and id(code) not in self._own:
                 self._meet(code)
                 if self.vet and id(code) in self.code:
                     self.vet(self, frame)
             if code is _IMPORT:
-                self._importing = frame
+                self._skipped = frame
             elif code is _SHY and _nests(**frame.f_locals):
                 self._recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
         elif event == "c_call" and id(frame.f_code) in self.code:
@@ -175,6 +179,8 @@ def is_pure(function: Any) -> bool:
         listed = module.partition(".")[0] in _PURE_MODULES and "random" not in module
         return (listed and function.__name__ not in _IMPURE) or function in _INTROSPECTION
     kind = owner if isinstance(owner, type) else type(owner)
+    if kind.__module__.startswith("numpy") and kind.__name__ in _NUMPY_HELPERS:
+        return True
     return issubclass(kind, (*_FOLLOWED, BaseException)) or native(kind) in TRANSPARENT or _is_scope(kind)
 
 

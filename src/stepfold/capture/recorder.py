@@ -21,6 +21,7 @@ from stepfold.base.tensors import aliases, memory
 from stepfold.base.timing import Stopwatch
 from stepfold.base.torch_private import generator_id
 from stepfold.capture.comparisons import comparisons
+from stepfold.capture.compounds import in_parts
 from stepfold.capture.draws import Draw
 from stepfold.capture.masks import without_masks
 from stepfold.capture.operations import MAY_TRAIN, Facts, facts, functional, is_pure_draw, is_training, switches
@@ -38,7 +39,8 @@ _ESCAPES = frozenset(
     __reduce_ex__ __deepcopy__ requires_grad_ backward apply_ map_ share_memory_ __set__""".split()
 )
 _READS = frozenset("item tolist __bool__ __float__ __int__ __index__ __complex__".split())
-_NUMBERS = ("item", "__float__")
+_NUMBERS, _TO_NUMPY = ("item", "__float__"), ("numpy", "__array__")
+_LONGEST_SCHEDULE = 2**14
 # These read the tensors in a list with the dispatcher's modes switched off.
 _LIST_READERS = frozenset("tensor as_tensor asarray new_tensor new __getitem__ __setitem__".split())
 _HIDDEN_STATE = ("_version", "_base", "_cdata", "grad", "grad_fn")
@@ -134,8 +136,10 @@ class Recorder(Tape, TorchFunctionMode):
                 self.profile.opaque = f"it reads a tensor's {func.__self__.__name__}"
         elif name in _READS and not (name == "__index__" and args[0].is_floating_point()):
             return self._guarded(self._read_number if name in _NUMBERS else self._read, func, args, {})
+        elif name in _TO_NUMPY and self.speculates:
+            return self._guarded(self._read_array, func, args, kwargs or {})
         elif name in _ESCAPES or (name == "__format__" and args[0].ndim):
-            self.branches += name in ("numpy", "__array__")
+            self.branches += name in _TO_NUMPY
             self.give_up(f"it reaches a tensor through {name}, which a graph cannot follow")
         elif name in _LIST_READERS:
             lists = [item for item in (*args, *(kwargs or {}).values()) if isinstance(item, (list, tuple))]
@@ -219,6 +223,15 @@ class Recorder(Tape, TorchFunctionMode):
             self._read(Tensor.__bool__, (self._operate(getattr(aten, name).Scalar, (exact, limit), {}),), {})
         return function(tensor)
 
+    def _read_array(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Schedulers pass their tables through NumPy. No argument goes into those, so one check holds for all calls."""
+        tensor = args[0]
+        if tensor.numel() > _LONGEST_SCHEDULE or tensor.is_complex() or self._varies(self._slot(tensor)):
+            raise Unfit(f"it reaches a tensor through {function.__name__}, which a graph cannot follow")
+        self._look(tensor)
+        self._ours.discard(self._roots[self._slot(tensor)])  # An edit would show in the array, so it counts as a fault.
+        return function(*args, **kwargs)
+
     def _look(self, tensor: Tensor) -> Any:
         return self._read(Tensor.tolist, (tensor,), {})
 
@@ -232,6 +245,8 @@ class Recorder(Tape, TorchFunctionMode):
             return self._literal(args[0])
         if about.unfit or len(self._steps) > MAX_STEPS:
             raise Unfit(f"it uses {op}, which a graph cannot hold" if about.unfit else "it has too many operations")
+        if self.speculates and (value := in_parts(op, args, kwargs, self._operate, self._look)) is not None:
+            return value
         if about.random:
             return self._draw(op, about, args, kwargs)
         if about.name.startswith(MAY_TRAIN) and is_training(op, args, kwargs):

@@ -89,6 +89,11 @@ class Step(NamedTuple):
     def reads(self) -> Iterator[int]:
         return _slots((self.args, self.kwargs))
 
+    @property
+    def changes(self) -> Sequence[int]:
+        """The tensors that it makes, or the one that it edits."""
+        return range(self.first, self.first + len(self.outputs)) if self.written is None else [self.written]
+
     def arguments(self, leaf: Callable[[Slot | Scalar], Any]) -> tuple[Any, dict[str, Any]]:
         return _decode(self.args, leaf), dict(_decode(self.kwargs, leaf))
 
@@ -121,8 +126,7 @@ class Recording:
         """The steps that must run for the host to learn what it does."""
         found, needed = set(), set[int]()
         for i, step in reversed(list(enumerate(self.steps))):
-            changed = [step.written] if step.written is not None else range(step.first, step.first + len(step.outputs))
-            if step.tells or (needed and any(self.roots[slot] in needed for slot in changed)):
+            if step.tells or (needed and any(self.roots[slot] in needed for slot in step.changes)):
                 found.add(i)
                 needed.update(self.roots[slot] for slot in step.reads)
         return frozenset(found)

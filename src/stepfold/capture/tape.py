@@ -96,7 +96,7 @@ class Tape:
             for weight in [weights[root] for root in roots if root in weights] if is_heavy(step.op) else ():
                 counts[weight] += bool(layers & weight)
                 layers |= weight
-            for slot in range(step.first, step.first + len(step.outputs)) if step.written is None else [step.written]:
+            for slot in step.changes:
                 behind[self._roots[slot]] |= layers
         return max(counts.values(), default=0)
 
@@ -268,10 +268,17 @@ class Tape:
         root = self._roots.__getitem__
         for step in self._steps[self._traced :]:
             if is_heavy(step.op) or not self._computed.isdisjoint(map(root, step.reads)):
-                changed = range(step.first, step.first + len(step.outputs)) if step.written is None else [step.written]
-                self._computed.update(map(root, changed))
+                self._computed.update(map(root, step.changes))
         self._traced = len(self._steps)
         return not self._computed.isdisjoint(map(root, slots))
+
+    def _varies(self, slot: int) -> bool:
+        """Tell whether an argument or a random draw has gone into a tensor."""
+        root, found = self._roots.__getitem__, set[int]()
+        for step in self._steps:
+            if step.op in ("input", "noise") or not found.isdisjoint(map(root, step.reads)):
+                found.update(map(root, step.changes))
+        return root(slot) in found
 
     def _at_this_size(self, known: Step, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
         """Return None for a step that has to run after all."""

@@ -11,6 +11,7 @@ import dis
 import gc
 import importlib.util
 import logging
+import os
 import sys
 import sysconfig
 import threading
@@ -43,6 +44,8 @@ _STANDARD = sysconfig.get_path("stdlib")
 _STATELESS = ("torch", "numpy", "typing", "types", "_abc", "builtins.code", "builtins.ellipsis", "builtins.NotImpl")
 _USES = {"__next__", "__getitem__", "__call__", "__float__", "__index__", "__bool__", "__len__"}
 _HIGHER_ORDER = {"map", "filter", "iter", "partial", "starmap", "defaultdict"}
+# torch itself uses contextlib to call a mode, and NumPy's functions lie behind dispatchers that are written in C.
+_UNFOLLOWED = contextlib.__file__, os.path.join(os.path.dirname(np.__file__), "")
 _CACHED = type(cache(len))
 
 
@@ -67,8 +70,7 @@ class Walk:
         readers = [_read(code)[0] for code in self.code.values() if code.co_qualname != "Module.__init__"]
         self._unread = INERT_ATTRIBUTES.difference(*readers)
         self._strings = {item for code in self.code.values() for item in code.co_consts if type(item) is str}
-        # torch itself uses contextlib to call a mode.
-        self._unreached = {key: code for key, code in self.code.items() if code.co_filename != contextlib.__file__}
+        self._unreached = {key: code for key, code in self.code.items() if not code.co_filename.startswith(_UNFOLLOWED)}
         self._pending, self._modules = [*roots, Tensor], list[Any]()
         self._owner = vars(self._pending[0]) if self.unwatched else {}
         self._tables: list[dict[Any, Any]] = []  # by their keys and values

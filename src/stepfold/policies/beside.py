@@ -67,8 +67,8 @@ class WaitingRouter(LoopRouter):
         verdict = super().route(call, overlap)
         if isinstance(verdict, tuple):
             self._unused = 0
-        elif isinstance(verdict, Attempt) and self.is_warm and self._declined and not self.routes:
-            return self._declined  # The warm-up has left the work to the submodules.
+        elif isinstance(verdict, Attempt) and self.is_warm and self.reason_when_warm:
+            return Refusal(self.reason_when_warm)  # The warm-up has left the work to the submodules.
         return verdict
 
     def stand_by(self, stage: Any, attempt: Attempt) -> Callable[[Any], None] | None:

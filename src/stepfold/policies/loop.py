@@ -210,7 +210,7 @@ class Loop(_Candidate):
 
     def _run_original(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # To make their engines would stall a loop that has been warmed up as one program.
-        delegate = not (self.router and self.router.is_warm and self.router.routes)
+        delegate = not (self.router and self.router.is_warm) or bool(self.router.reason_when_warm)
         return super()._run_original(replace(refusal, fault=False, delegate=delegate), args, kwargs)
 
     def _repeats(self, inner: Any) -> bool:

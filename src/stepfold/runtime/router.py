@@ -72,6 +72,7 @@ class Router:
         self.routes, self.lock = self.checker.routes, fork_safe_lock()
         self.audit = False  # compare every call with the original
         self.is_warm = False  # `warmup` has finished with it
+        self.reason_when_warm: str | None = None  # why the original was running then
         self.preparations = 0  # calls that went to watching, to new guards, or to a plan's first check
         self.ways, self.tickets = Ways(), Tickets()
         self._roles = LRU[Hashable, Roles](16)

@@ -66,8 +66,9 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
             raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
         if relative_error(actual, expected) > limit:
             note = "Every call matches the original. The request amplifies rounding, or depends on more than its seed."
-    for router in [stage.router for stage in stages() if stage.router]:
-        router.is_warm = True
+    for stage in stages():
+        if stage.router:
+            stage.router.is_warm, stage.router.reason_when_warm = True, stage.tally.reason
     return relative_error(actual, expected), psnr(actual, expected), note
 
 
