@@ -56,7 +56,7 @@ class Streams:
 
 def bookmark(devices: Iterable[torch.device], generators: Iterable[torch.Generator] = ()) -> Callable[[], None]:
     """Return a function that puts these generators, and the devices' default ones, back to where they are now."""
-    resets = [partial(item.set_state, item.get_state()) for item in generators]
+    resets: list[Callable[[], object]] = [partial(item.set_state, item.get_state()) for item in generators]
     for device in devices:
         if device.type == "cpu":
             resets.append(partial(torch.set_rng_state, torch.get_rng_state()))

@@ -31,7 +31,7 @@ def without_masks(op: Any, args: Any, kwargs: Any, operate: Operate, look: Calla
     if op in _INDEXING and any(map(_is_mask, args[1])):
         if _fills(op, args, kwargs) or not _masks_fit(args[0], args[1]):
             return None
-        indices = []
+        indices: list[Any] = []
         for item in args[1]:
             indices += run(aten.unbind.int, run(aten.nonzero.default, item), 1) if _is_mask(item) else [item]
         return operate(op, (args[0], indices, *args[2:]), kwargs)  # type: ignore[no-any-return]

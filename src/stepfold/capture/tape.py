@@ -289,7 +289,11 @@ class Tape:
         outputs = resizing.infer(known, args, kwargs) if known.outputs else ()
         if outputs is None:
             self.catch_up()
-        return None if outputs is None else Step(*step[:4], known.first, outputs, *known[6:])
+        return (
+            None
+            if outputs is None
+            else known._replace(args=step.args, kwargs=step.kwargs, setting=step.setting, outputs=outputs)
+        )
 
     def _follow(self, step: Step, fields: int, place: int | None = None) -> bool:
         """Keep the recordings whose step agrees in its first fields. If none does, the dry run is over."""

@@ -61,7 +61,9 @@ class Wrapper:
 class Walk:
     def __init__(self, roots: Iterable[Any], profile: "Profile | Walk", places: Sequence[Place] = ()) -> None:
         self.state = State(places)  # These are not followed, and only their form is watched.
-        self.code, self.getters, self.opaque = dict(profile.code), set(profile.getters), ""
+        self.code: dict[int, types.CodeType] = dict(profile.code)
+        self.getters: set[Any] = set(profile.getters)
+        self.opaque = ""
         self.volatile: frozenset[str] = profile.volatile
         self.unwatched = volatile.unread(self.volatile, self.code.values())  # attributes of the first root
         self.seen: dict[int, Any] = {}
@@ -72,7 +74,7 @@ class Walk:
         self._strings = {item for code in self.code.values() for item in code.co_consts if type(item) is str}
         self._unreached = {key: code for key, code in self.code.items() if not code.co_filename.startswith(_UNFOLLOWED)}
         self._pending, self._modules = [*roots, Tensor], list[Any]()
-        self._owner = vars(self._pending[0]) if self.unwatched else {}
+        self._owner: Any = vars(self._pending[0]) if self.unwatched else {}
         self._tables: list[dict[Any, Any]] = []  # by their keys and values
         self._containers: list[Collection[Any]] = []  # by their members
         self._sized: list[Collection[Any]] = []  # by their length alone

@@ -88,7 +88,7 @@ class _Roller:
 
     def _number(self, node: Node) -> None:
         inputs = self._inputs[node] = []
-        form = self._forms[node] = repr(map_arg((node.args, node.kwargs), lambda item: inputs.append(item) or ...))  # type: ignore[func-returns-value]
+        form = self._forms[node] = repr(map_arg((node.args, node.kwargs), lambda item: inputs.append(item) or ...))  # type: ignore[func-returns-value, arg-type, return-value]
         key = node.target, form, *map(self._first.__getitem__, inputs)
         self._first[node] = self._values.setdefault(key, node)
 

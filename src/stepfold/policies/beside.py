@@ -170,7 +170,7 @@ def _settings(devices: set[torch.device]) -> contextlib.AbstractContextManager[N
             torch.set_num_threads(threads)
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients), contextlib.ExitStack() as stack:
             for item in (*map(torch.cuda.stream, streams), *map(torch.cuda.device, current), *defaults):
-                stack.enter_context(item)
+                stack.enter_context(item)  # type: ignore[arg-type]
             for kind, dtype in casts:
                 stack.enter_context(torch.autocast(kind, dtype))
             yield

@@ -39,7 +39,7 @@ class _Writes(NamedTuple):
     state: State
     reads: Sequence[tuple[int, int]]  # each held tensor that is one of the state's, and which
     places: Sequence[int]  # those that it writes
-    count: int  # of the state's tensors, whose recipes come last
+    tensors: int  # in the state, whose recipes come last
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Answer:
                 found = pools[base[0]][base[1]]
                 own[i] = found.as_strided(*layout, found.storage_offset() + offset) if layout else found
         if writes:
-            writes.state.write(writes.places, pools["own"][len(own) - writes.count :])
+            writes.state.write(writes.places, pools["own"][len(own) - writes.tensors :])
         return rebuild_result(self.skeleton, self.edits, pools["own"], call)
 
 

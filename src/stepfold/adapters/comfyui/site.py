@@ -69,12 +69,12 @@ class _Stage(Stage):
             self._reloads.undo()
         return self._bystanders.set_aside(request).answer(self._network, self)
 
-    def _record(self, router: Router, attempt: Attempt) -> Any:
+    def record(self, router: Router, attempt: Attempt) -> Any:
         """A call in which ComfyUI merges LoRAs into narrow weights cannot be repeated, so nothing is learnt from it."""
         call = attempt.call
         dtype = call.tensors[0].dtype if call.tensors else torch.float32
         if not any(layer not in self._unrounded and awaits_rounding(layer, dtype) for layer in self.module.modules()):
-            return super()._record(router, attempt)
+            return super().record(router, attempt)
         value = self._run_original(Refusal(), call.args, call.kwargs)
         # What is left was not called, or has lost its pages again. To wait for those would be to wait for ever.
         self._unrounded = {layer for layer in self.module.modules() if awaits_rounding(layer, dtype)}
