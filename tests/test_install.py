@@ -39,7 +39,7 @@ def test_only_those_who_ask_get_onnxruntime():
 
 def test_comfyui_gets_every_dependency_but_torch():
     lines = (ROOT / "requirements.txt").read_text().splitlines()[1:]
-    assert lines == [line for line in PROJECT["dependencies"] if Requirement(line).name != "torch"]
+    assert list(brought_by(lines)) == [name for name in brought_by(PROJECT["dependencies"]) if name != "torch"]
 
 
 def test_whatever_is_imported_is_declared():
