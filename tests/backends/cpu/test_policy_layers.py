@@ -143,6 +143,13 @@ def test_rows_keep_unusual_values_where_torch_has_them(launches):
     assert lowered(function, x)["fuse_rows"] >= 6
 
 
+def test_the_norm_of_each_head_is_one_pass():
+    def norm(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    assert lowered(norm, torch.randn(1, 5, 3, 32))["fuse_rows"] >= 5
+
+
 def test_channels_last_images_are_not_taken_as_rows():
     def function(x, w):
         y = F.conv2d(x, w, padding=1)

@@ -115,6 +115,15 @@ class Emitter:
     def transposed(self, rows: Sequence[Any]) -> Sequence[Any]:
         """Transpose a square of LANES vectors, by interleaving its halves log2(LANES) times."""
         half = LANES // 2
+        if not _WIDE:  # AVX2 interleaves only within each half of a vector, so those halves are exchanged first.
+            stages = (([0, 1, 2, 3, 8, 9, 10, 11], 4), ([0, 8, 1, 9, 4, 12, 5, 13], 2))
+            across, within = ([WORDS([i + shift for i in mask]) for shift in (0, step)] for mask, step in stages)
+            rows = [self.builder.shuffle_vector(rows[i], rows[i + 4], mask) for mask in across for i in range(4)]
+            for _ in range(2):
+                rows = [
+                    self.builder.shuffle_vector(rows[i], rows[i + 2], mask) for i in (0, 1, 4, 5) for mask in within
+                ]
+            return rows
         masks = [WORDS([start + i // 2 + LANES * (i % 2) for i in range(LANES)]) for start in (0, half)]
         for _ in range(half.bit_length()):
             rows = [self.builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]

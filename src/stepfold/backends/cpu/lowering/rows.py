@@ -103,7 +103,7 @@ def _turned(graph: Graph) -> set[Node]:
             found = all(item in turned for item in inputs if is_tensor(item) and _is_whole(item, node))
             found &= not turned.isdisjoint(inputs)
         else:  # Whatever makes images may make them channels-last.
-            found = len(spec(node).shape) >= 4
+            found = len(spec(node).shape) >= 4 and spec(node).shape[-1] != 1
         if found:
             turned.add(node)
     return turned
