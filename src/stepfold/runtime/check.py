@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from stepfold import backends
 from stepfold.backends.cpu import spots
+from stepfold.backends.cpu.replay import PLAIN_CALLS
 from stepfold.backends.profiles import Profile
 from stepfold.base import background, machine
 from stepfold.base.accuracy import all_finite, check
@@ -43,6 +44,7 @@ EAGER_MARGIN = (1.25, 1e-3)
 # two calls agree.
 _RESTLESS, _UNSTEADY = 2, 5
 _QUIET_SECONDS = 1.5
+_BRIEF_WORK = 4e9
 
 
 class Checker:
@@ -197,6 +199,14 @@ class Checker:
             route = replace(route, engines=self.routes.engines(order, choices, route.way, route.version))
         self._tally.checks += 1
         self._tally.error = max(self._tally.error or 0.0, check(actual, expected, plan.limit))
+
+        if (
+            background.is_worker()
+            and plan.device.type == "cpu"
+            and not plan.is_remote
+            and sum(route.work) < _BRIEF_WORK
+        ):
+            run.repeat(PLAIN_CALLS + 1)  # A small engine records its launches on one of its first calls.
 
         # Calls on a GPU return before their work is done, so this is the only time that it is measured.
         timed = self.options.backend == "auto" and not background.is_worker()  # It is stopped at any moment.

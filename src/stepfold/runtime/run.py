@@ -191,6 +191,12 @@ class Run:
             with contextlib.suppress(Exception), torch.set_grad_enabled(False), without_autocast():
                 self._outputs = self._run_on_guesses()
 
+    def repeat(self, times: int) -> None:
+        """Run every part again, on the inputs that it has had."""
+        with torch.no_grad(), without_autocast():
+            for place in list(range(len(self.engines))) * times:
+                self.engines[place](*self.inputs(place))
+
     def inputs(self, place: int) -> list[Tensor]:
         return [self._values[name] for name in self.route.plan.parts[place].reads]
 

@@ -1,6 +1,7 @@
 """Run requests until no stage has anything left to build or choose, then check a whole one."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,6 +67,8 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
             raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
         if relative_error(actual, expected) > limit:
             note = "Every call matches the original. The request amplifies rounding, or depends on more than its seed."
+    if loops:  # Otherwise all that has been made so far would soon set off a full collection, in the middle of a chunk.
+        gc.collect()
     for stage in stages():
         if stage.router:
             stage.router.is_warm, stage.router.reason_when_warm = True, stage.tally.reason
