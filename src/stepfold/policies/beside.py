@@ -61,7 +61,10 @@ class WaitingRouter(LoopRouter):
 
     def route(self, call: Call, overlap: bool) -> tuple[Run, Answer] | Attempt | Refusal:
         while self._learnt:
-            script, guards, answer = self._learnt.popleft()
+            try:
+                script, guards, answer = self._learnt.popleft()
+            except IndexError:  # Another caller has taken it.
+                break
             if script.guards.hold() and guards.hold():  # So they stand for one and the same state.
                 self._answers.file(guards, script.key, answer)
         verdict = super().route(call, overlap)

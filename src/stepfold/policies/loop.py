@@ -38,6 +38,7 @@ from stepfold.runtime.ways import Ways
 
 # Other backends have streams of their own, and keep a copy of the weights for each engine.
 _BACKENDS = ("auto", "torch", "inductor")
+_EARLY_CALLS = 4
 # Their methods run no policy's loop.
 _LIBRARIES = "builtins abc typing torch diffusers transformers huggingface_hub peft accelerate stepfold".split()
 
@@ -86,11 +87,12 @@ def loops(name: str, module: nn.Module, options: Options) -> dict[str, type[Stag
 
 
 class _Candidate(Stage):
-    __slots__ = ("_core", "_surveyed", "callers", "found", "ways")
+    __slots__ = ("_core", "_surveyed", "_visits", "callers", "found", "ways")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.found = self._surveyed = False
+        self._visits = 0
         self._core: Visit | None = None  # the call inside it that takes over if it proves unfit
         # For `export`: the methods that last led to this loop, the innermost first, and each one's own such calls.
         self.callers: list[Loop] = []
@@ -187,7 +189,9 @@ class Loop(_Candidate):
 
     def _visit(self, survey: Survey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         visit = Visit(self, survey.describe(args, kwargs, bool(self.ways)))
-        value = survey.run(visit, args, kwargs)
+        self._visits += 1
+        value = survey.run(visit, args, kwargs, self._visits <= _EARLY_CALLS)
+        self._surveyed |= survey.has_found and not survey.visits
         if len(visit.loops) == 1:  # With more, it is an episode.
             _note_caller(visit, visit.loops[0])
         if not survey.visits and visit.layers:

@@ -80,19 +80,17 @@ class Survey:
         self._withheld: list[tuple[Stage, Call | None]] = []  # the layers' first calls
         self._patient, self._start = first, now()
 
-    def run(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a method's original code."""
+    def run(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any], is_early: bool) -> Any:
+        """Run a method's original code. Only if this `is_early` among its calls is it worth looking for queues."""
         outer = self.visits[-1] if self.visits else None
-        # Only the first call of a step can be the last.
-        looks = self._patient and not (outer and any(item.stage is visit.stage for item in outer.inner))
-        before = Glance(visit.stage.module) if looks else None
+        before = Glance(visit.stage.module) if is_early and self._patient else None
         self.visits.append(visit)
         try:
             value = visit.stage.original(*args, **kwargs)
         finally:
             self.visits.pop()
-        if before and visit.repeats:
-            visit.queues, visit.value = Glance(visit.stage.module).queued_since(before), value
+        if visit.repeats:
+            visit.queues, visit.value = bool(before and Glance(visit.stage.module).queued_since(before)), value
         if outer and visit.layers:
             _add(outer, visit)
         return value
