@@ -223,6 +223,21 @@ class ReadsHistory(Euler):
         return self.integrate(self.noise(self.history[0]), self.encoder(torch.cat(list(self.history), 1)))
 
 
+class KeepsHistory(Euler):
+    """Queues the observation in the very method that has the loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.history = deque(maxlen=2)
+
+    def act(self, observation):
+        self.history.append(observation)
+        x, context = self.noise(observation), self.encoder(observation + self.history[0].mean())
+        for i in range(self.steps):
+            x = x + self.network(x, i / self.steps, context) / self.steps
+        return x
+
+
 class WarmStart(Euler):
     """Starts from its last chunk."""
 
@@ -317,6 +332,6 @@ class Normalising(Euler):
 
 STEADY = (
     *(Euler, WhileOnTime, GuidedHeun, Multistep, Cached, Closure, PlainFunction, InForward, Queued, QueuedHead),
-    *(Solver, Sampling, ReadsHistory, WarmStart, ThroughNumpy, RealTime, Backpropagating),
+    *(Solver, Sampling, ReadsHistory, KeepsHistory, WarmStart, ThroughNumpy, RealTime, Backpropagating),
 )
 BRANCHING = Branching, ComparesItem, ComparesFloat

@@ -101,6 +101,15 @@ def test_queues_and_a_schedulers_state_end_as_the_original_leaves_them():
         (fast.t, fast.history, fast.actions), (reference.t, reference.history, reference.actions)
     )
 
+    fast, reference = settled(small.KeepsHistory())
+    queue, seen = fast.history, torch.ones(1, 3, WIDTH)
+    for policy in (fast, reference):
+        policy.act(seen)
+    assert fast.history is queue and queue[-1] is seen and torch.equal(queue[0], reference.history[0])
+    for policy in (fast, reference):
+        policy.history.clear()
+    compare(fast, reference, range(6))
+
     fast, reference = settled(small.Multistep())
     fast.scheduler.times.zero_()
     is_steady(fast, reference)

@@ -76,8 +76,12 @@ class State:
     def has_its_form(self) -> bool:
         return (now := self.read()).is_plain and now.form == self._form
 
-    def write(self, which: Sequence[int], tensors: Sequence[Tensor]) -> None:
-        """Put new values, made round these tensors, at some of the places."""
+    def write(self, which: Sequence[int], tensors: Sequence[Tensor], queues: Sequence[int] = ()) -> None:
+        """Put new values, made round these tensors, at some of the places, and new items in the `queues` at others."""
+        for i in queues:
+            queue = self.places[i].table[self.places[i].key]
+            queue.clear()
+            queue.extend(_build(self._form[i], tensors))
         for i in which:
             table, key = self.places[i]
             table[key] = _build(self._form[i], tensors)

@@ -41,11 +41,15 @@ class Glance:
     def changed_since(self, earlier: "Glance") -> set[str]:
         return {name for name, now in self._seen.items() if _ids(now) != _ids(earlier._seen.get(name, ()))}
 
-    def queued_since(self, earlier: "Glance") -> bool:
-        """Tell whether a list or a deque that was there before has gained or lost items."""
+    def queued_since(self, earlier: "Glance") -> set[str]:
+        """Name the attributes with a list or a deque that was there before, and has gained or lost items."""
         before = {id(items[0]): items for found in earlier._seen.values() for items in found}
-        queues = [items for found in self._seen.values() for items in found if isinstance(items[0], (list, deque))]
-        return any(_ids([items]) != _ids([before.get(id(items[0]), items)]) for items in queues)
+        return {
+            name
+            for name, found in self._seen.items()
+            for items in found
+            if isinstance(items[0], (list, deque)) and _ids([items]) != _ids([before.get(id(items[0]), items)])
+        }
 
 
 def _contents(value: Any, depth: int) -> list[list[Any]]:

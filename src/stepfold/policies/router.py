@@ -50,14 +50,17 @@ class LoopRouter(Router):
         return Refusal(reason) if is_new and (reason := libraries.hook_obstacle(self._module)) else verdict
 
     def recorder_for(self, attempt: Attempt) -> Recorder:
-        self._volatile |= Glance(self._module).changed_since(self._glance)
+        self._glance, before = Glance(self._module), self._glance
+        self._volatile |= self._glance.changed_since(before)
         recorder = super().recorder_for(attempt)
         recorder.profile.volatile = self._volatile
         return recorder
 
-    def conclude(self, attempt: Attempt, *arguments: Any) -> Run | Refusal:
-        verdict, self._declined = super().conclude(attempt, *arguments), None
-        self._glance = Glance(self._module)
+    def conclude(self, attempt: Attempt, recorder: Recorder, *arguments: Any) -> Run | Refusal:
+        self._glance, before = Glance(self._module), self._glance
+        recorder.profile.volatile |= self._glance.queued_since(before)
+        self._volatile = recorder.profile.volatile
+        verdict, self._declined = super().conclude(attempt, recorder, *arguments), None
         self._was_fit |= isinstance(verdict, Run) and not (self._answers.futile or self._tally.dry_reason)
         if isinstance(verdict, Refusal) and verdict.reason:
             self._declined = verdict

@@ -1,5 +1,6 @@
 """What a stage's Python did on calls that changed nothing, so that it need not run on the next such call."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import is_
@@ -39,6 +40,7 @@ class _Writes(NamedTuple):
     state: State
     reads: Sequence[tuple[int, int]]  # each held tensor that is one of the state's, and which
     places: Sequence[int]  # those that it writes
+    queues: Sequence[int]  # those that it edits where they lie
     tensors: int  # in the state, whose recipes come last
 
 
@@ -77,7 +79,7 @@ class Answer:
                 found = pools[base[0]][base[1]]
                 own[i] = found.as_strided(*layout, found.storage_offset() + offset) if layout else found
         if writes:
-            writes.state.write(writes.places, pools["own"][len(own) - writes.tensors :])
+            writes.state.write(writes.places, pools["own"][len(own) - writes.tensors :], writes.queues)
         return rebuild_result(self.skeleton, self.edits, pools["own"], call)
 
 
@@ -157,7 +159,7 @@ class Answers:
                 return
             tensors.append(recipe)
         reads = [(i, n) for i, n in enumerate(map(found.number, recorder.values.held)) if n is not None]
-        writes = _Writes(guards.state, reads, places, len(left.tensors)) if guards.state.places else None
+        writes = _Writes(guards.state, reads, *places, len(left.tensors)) if guards.state.places else None
         values = recorder.values._replace(input=(), noise=())
         route = route_key(recording, values.held)
         shape = result.skeleton, result.edits, tensors, literals, writes
@@ -174,15 +176,17 @@ class Answers:
         return self._filed.put(guards, LRU(1024)) if found is None else found
 
 
-def _written(found: Snapshot, left: Snapshot) -> list[int] | None:
-    """Return the places that a call has given new values, or None if it has edited a value where it lies."""
-    places = []
+def _written(found: Snapshot, left: Snapshot) -> tuple[list[int], list[int]] | None:
+    """Return the places that a call has given new values, and the queues that it has edited; else None."""
+    places, queues = [], []
     for i, (old, new) in enumerate(zip(found.values, left.values, strict=True)):
         if old is not new:
             places.append(i)
         elif not all(map(is_, found.contents[i], left.contents[i])):
-            return None
-    return places
+            if type(new) not in (list, deque) or not all(isinstance(item, Tensor) for item in new):
+                return None
+            queues.append(i)
+    return places, queues
 
 
 def _state_recipe(
