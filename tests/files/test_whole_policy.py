@@ -223,6 +223,21 @@ def test_what_follows_from_a_pinned_input_is_computed_beforehand(tmp_path):
     assert only(policy).engine_calls >= 6
 
 
+class Watching(Arm):
+    def look(self):
+        return euler(self, torch.randn(1, 4, WIDTH), self.eye(self.queue[-1] if self.queue else self.seen))
+
+
+@pytest.mark.parametrize("queued", [True, False])
+def test_a_loop_that_reads_its_observation_from_its_module_is_refused(queued, tmp_path):
+    def request(m):
+        m.queue.append(torch.rand(1, 5)) if queued else setattr(m, "seen", torch.rand(1, 5))
+        return m.look()
+
+    with pytest.raises(StageError, match="from a queue or an attribute"):
+        exported(Watching(euler, 3), tmp_path, [request] * (1 if queued else 5), whole_loop=True)
+
+
 def scaled(m, x, seen):
     return euler(m, x, seen / seen.norm().item())
 

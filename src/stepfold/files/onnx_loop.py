@@ -64,7 +64,8 @@ def _join(model: onnx.ModelProto, step: onnx.ModelProto, steps: Steps, outputs: 
     counter = helper.make_tensor_value_info(f"{_LOOP}index", TensorProto.INT64, [])
     going, going_on = (helper.make_tensor_value_info(_LOOP + name, TensorProto.BOOL, []) for name in ("go", "go_on"))
     states = [
-        helper.make_value_info(*pair) for pair in zip(_names("state", firsts), map(types.get, firsts), strict=True)
+        helper.make_value_info(*pair)
+        for pair in zip(_names("state", firsts), map(types.__getitem__, firsts), strict=True)
     ]
     rows = zip(_names("table", steps.tables), _names("row", steps.tables), strict=True)
     nodes = [helper.make_node("Gather", [table, counter.name], [row], row) for table, row in rows]

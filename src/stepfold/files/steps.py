@@ -6,6 +6,7 @@ three kinds of value from outside: the same one, a result of an earlier step, an
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -131,7 +132,7 @@ def _cut(graph: Graph, run: list[list[Node]]) -> Steps | None:
     output.args = ((*results(graph), *steps.same, *steps.states, *steps.tables),)
     with graph.inserting_before(first):
         likes = [spec(run[0][i]).reshaped(len(run), *spec(run[0][i]).shape) for i in kept]
-        given_back = {i: add_placeholder(graph, *pair) for i, *pair in zip(kept, steps.kept, likes, strict=True)}
+        given_back = dict(zip(kept, map(partial(add_placeholder, graph), steps.kept, likes), strict=True))
     for node in leaving:
         k, i = places[node]
         node.replace_all_uses_with(emit(node, aten.select.int, given_back[i], 0, k, like=spec(node)))
@@ -149,15 +150,16 @@ def _flatten_states(graph: Graph, states: Sequence[Node]) -> None:
     output.args = ((*(_flat(output, node) for node in given[: len(states)]), *given[len(states) :]),)
     start = next(node for node in graph.nodes if node.op != "placeholder")
     for node in states:
-        shaped = emit(start, aten.reshape.default, node, list(spec(node).shape), like=spec(node))
-        node.replace_all_uses_with(shaped, lambda user, shaped=shaped: user is not shaped)
+        users, shaped = list(node.users), emit(start, aten.reshape.default, node, spec(node).shape, like=spec(node))
+        for user in users:
+            user.replace_input_with(node, shaped)
         node.meta["spec"] = spec(node).reshaped(spec(node).numel)
 
 
 def _inline(graph: Graph) -> None:
     for call in [node for node in graph.nodes if type(node.target) is Body]:
         body, (bundle, *values) = call.target, call.args
-        given, copies = dict(zip(body.names, (*bundle.args, *values), strict=True)), {}
+        given, copies = dict(zip(body.names, (*bundle.args, *values), strict=True)), dict[Node, Node]()
         with graph.inserting_before(call):
             for node in body.graph.nodes:
                 if node.op != "output":

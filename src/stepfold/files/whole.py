@@ -7,12 +7,14 @@ place of every result where that does not hold.
 import inspect
 import logging
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Graph
+from torch.utils._pytree import tree_leaves
 
 from stepfold.base.calls import Call, Result, copy_call
 from stepfold.capture.pattern import Pattern, exact
@@ -80,17 +82,16 @@ def record_policy(loop: Loop, paths: Mapping[Any, str]) -> Policy:
                 return Policy(loop, stage, list(_record_ways(stage, stage.ways, paths[stage.module], loop)))
         except StageError as error:  # It keeps a queue, for instance. The file is named after the one that is written.
             logging.getLogger("stepfold").info("No file can stand for %s: %s", stage.tally.name, summarise(error))
-    return Policy(loop, loop, list(_record_ways(loop, loop.router.ways, paths[loop.module], None)))
+    return Policy(loop, loop, list(_record_ways(loop, loop.router.ways, paths[loop.module], loop)))
 
 
-def _record_ways(stage: Stage, ways: Ways, path: str, inner: Loop | None) -> Iterator[Whole]:
+def _record_ways(stage: Stage, ways: Ways, path: str, loop: Loop) -> Iterator[Whole]:
     calls = calls_to_write(stage, ways)
     if not calls or len(calls) > MAX_TRACES or any(item.way.more_numbers for item in calls):
         raise StageError(f"its calls would need more than {MAX_TRACES} files; pad them to one length")
     for seen in calls:
         call, recorder, result = _record(stage, seen)
-        if inner:
-            _refuse_observations_in_state(stage, recorder, inner)
+        _refuse_observations_in_state(stage, recorder, loop)
         yield _whole(
             stage, Arguments(call, inspect.signature(stage.original), seen.way.autocast), recorder, result, path
         )
@@ -105,15 +106,25 @@ def _record(stage: Stage, seen: Seen) -> tuple[Call, Recorder, Result]:
 
 
 def _refuse_observations_in_state(stage: Stage, recorder: Recorder, loop: Loop) -> None:
-    """A tensor that reaches the loop from a queue would be written as if it were a weight."""
+    """A tensor that is read from a queue, or is replaced between calls, would be written as if it were a weight."""
     assert loop.router
-    known = [*stage.module.parameters(), *stage.module.buffers()]
-    known += [] if loop.module is stage.module else Copier(loop.original).tensors
-    strange = {*map(id, recorder.values.held)} - {*map(id, known)}
-    if strange:
-        _, own, _ = _record(loop, calls_to_write(loop, loop.router.ways)[0])
-        if not strange.issubset(map(id, own.values.held)):
-            raise StageError("it gives its loop a tensor that it has kept")
+    held = {id(tensor) for tensor in recorder.values.held if not isinstance(tensor, nn.Parameter)}
+    queues = [item for module in stage.module.modules() for item in tree_leaves(vars(module).copy(), _is_queue)]
+    changing = {id(item) for queue in filter(_is_queue, queues) for item in tree_leaves(list(queue))}
+    strange = held - {*map(id, stage.module.buffers())}
+    strange -= set() if loop.module is stage.module else {*map(id, Copier(loop.original).tensors)}
+    state = loop.router.latest.pattern.state if loop.router.latest else ()
+    if strange or state:
+        own = recorder if stage is loop else _record(loop, calls_to_write(loop, loop.router.ways)[0])[1]
+        # What only a caller holds, it gives the loop in place of an argument.
+        changing |= strange - {*map(id, own.values.held)}
+        changing |= {id(tensor) for i, tensor in enumerate(own.values.held) if i in state}
+    if not changing.isdisjoint(held):
+        raise StageError("it reads an observation from a queue or an attribute; pass that as an argument")
+
+
+def _is_queue(value: Any) -> bool:
+    return isinstance(value, deque)
 
 
 def _whole(stage: Stage, arguments: Arguments, recorder: Any, result: Result, path: str) -> Whole:

@@ -167,8 +167,8 @@ def _in_tiles(node: Node, x: Any, weight: Node, bias: Node | None, padding: int)
         like = spec(items[0]).reshaped(batch, tiles, len(matrix) * spec(items[0]).shape[2])
         return emit(node, aten.cat.default, combine(matrix, items, scale, add), 2, like=like)
 
-    shape, amounts = (batch, 2 * tiles + taps - 1, channels), (0, 0, padding, padding + length % 2)
-    x, shape = shaped(node, aten.constant_pad_nd.default, shape, permuted(node, x, _SWAP), amounts), (batch, tiles)
+    whole, amounts = (batch, 2 * tiles + taps - 1, channels), (0, 0, padding, padding + length % 2)
+    x, shape = shaped(node, aten.constant_pad_nd.default, whole, permuted(node, x, _SWAP), amounts), (batch, tiles)
     patch = [
         shaped(node, aten.slice.Tensor, (*shape, channels), x, 1, i, i + 2 * tiles - 1, 2) for i in range(taps + 1)
     ]
