@@ -126,7 +126,9 @@ def _sizes(program: ExportedProgram) -> tuple[Shapes, dict[Any, str], tuple[Expr
     free = [size.node for tensor in inputs for size in tensor.shape if isinstance(size, torch.SymInt)]
     free = [node for node in free if node.expr.free_symbols]
     # `_expr` is the dimension's own symbol; `expr` is what export found it to equal.
-    symbols = {symbol: f"size_{i}" for i, symbol in enumerate(dict.fromkeys(node._expr for node in free))}
+    symbols: dict[Any, str] = {
+        symbol: f"size_{i}" for i, symbol in enumerate(dict.fromkeys(node._expr for node in free))
+    }
     shapes = tuple(
         tuple(symbols.get(s.node._expr) or int(s) if isinstance(s, torch.SymInt) else s for s in tensor.shape)
         for tensor in inputs
