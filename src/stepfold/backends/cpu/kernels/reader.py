@@ -80,7 +80,7 @@ def read_panel(
     if not routine:
         return data + start, data + start + (depth * lead if lead > 1 else length) * PANEL
     leaves = as_large and lead
-    distance = 0 if leaves else max(lead, 1) * PANEL * row
+    distance = 0 if leaves else max(int(lead), 1) * PANEL * row
     for first in range(column, min(column + PANEL, outputs + LANES - 1 & -LANES), LANES):
         place = target + first - column
         invoke(routine, data, row, outputs, scale, scale_row, scale_step, run, distance, first, k, length, place)
