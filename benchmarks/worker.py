@@ -81,6 +81,10 @@ class Worker:
     """Calls the methods of a `Runner` in another process."""
 
     def __init__(self, workload: Workload, contender: Contender) -> None:
+        # Imported late, since a contender's process may take stepfold from another checkout.
+        from stepfold.cli import cap_hub_timeout
+
+        cap_hub_timeout()
         self.workload = workload
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()

@@ -20,7 +20,8 @@ class RealPorts:
         end, body = self.graph.output_node(), next(node for node in self.graph.nodes if node.op != "placeholder")
         for node in filter(_is_complex, placeholders(self.graph)):
             joined = emit(body, aten.view_as_complex.default, node, like=spec(node))
-            node.replace_all_uses_with(joined, lambda user, joined=joined: user is not joined)
+            node.replace_all_uses_with(joined)
+            joined.args = (node,)
             node.meta["spec"] = _as_pairs(spec(node))
         for node in set(filter(_is_complex, results(self.graph))):
             end.replace_input_with(node, emit(end, aten.view_as_real.default, node, like=_as_pairs(spec(node))))

@@ -248,5 +248,5 @@ def aot_backend(training: Callable[..., Any], inference: Callable[..., Any], dec
     from torch._decomp import get_decompositions
     from torch._dynamo.backends.common import aot_autograd  # Dynamo takes a second to import.
 
-    table = get_decompositions(decomposed)
+    table: Any = get_decompositions(decomposed)
     return aot_autograd(fw_compiler=training, inference_compiler=inference, decompositions=table)

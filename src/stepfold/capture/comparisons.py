@@ -48,8 +48,8 @@ def comparisons(frame: FrameType, method: str) -> list[tuple[str, float]] | None
 @lru_cache(maxsize=1024)
 def _sites(code: CodeType, offset: int, method: str) -> list[_Site] | None:
     steps = _steps(code)
-    place = next((i for i, step in enumerate(steps) if step.offset == offset), None)
-    if place is None or (first := _call_start(steps, place, method)) is None:
+    place = max(i for i, step in enumerate(steps) if step.offset <= offset)  # It may point into the inline cache.
+    if (first := _call_start(steps, place, method)) is None:
         return None
     uses, after = [(first, place)], steps[place + 1]
     if after.name == "STORE_FAST" and not {"locals", "vars", "eval", "exec"}.intersection(code.co_names):

@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from stepfold.backends.cpu.kernels.simd import INT
+from stepfold.base import torch_private
 from stepfold.base.tensors import address, text_digest
 from stepfold.errors import summarise
 
@@ -52,9 +53,7 @@ if hasattr(os, "register_at_fork"):
 @cache
 def _parallel_for() -> Any:
     """Return `torch_parallel_for`, which is part of torch's stable C interface."""
-    folder = Path(torch.__file__).with_name("lib")
-    library = next(path for path in folder.glob("*torch_cpu.*") if path.suffix in (".so", ".dll", ".dylib"))
-    function = ctypes.CDLL(str(library)).torch_parallel_for
+    function = torch_private.library().torch_parallel_for
     function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
     return function
 
