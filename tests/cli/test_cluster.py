@@ -116,6 +116,7 @@ class TestOnRay:
         assert "NaN or infinite" in last and not os.listdir(tmp_path / "out")
         assert any("--workers 2 is more" in note for note in notes)
 
+    @pytest.mark.slow
     def test_the_serve_example_survives_a_killed_replica(self, ray, folder, pipe):
         from ray import serve
 

@@ -17,6 +17,7 @@ from torch import nn
 import stepfold
 from stepfold.backends import onnx_file
 from stepfold.cli import main
+from stepfold.files.manifest import FORMAT
 
 
 def refused(message):
@@ -124,7 +125,7 @@ def test_format_1_still_opens():
 
 def test_a_manifest_from_the_future_or_a_damaged_one(exported):
     path = exported[2] / "stepfold.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": FORMAT + 1}))
     with refused("upgrade"):
         stepfold.load(exported[2] / "Denoiser.onnx")
     path.write_text("{")

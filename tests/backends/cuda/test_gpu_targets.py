@@ -118,7 +118,7 @@ def test_each_packed_tile_fits(tile, dtype, compiled):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU")
 @pytest.mark.parametrize("which", ["not (float16 and weight)", slow("float16 and weight")])
 def test_the_kernels_in_the_interpreter(which):
-    arguments = ["-q", "-k", which, str(Path(__file__).with_name("test_gpu_kernels.py"))]
+    arguments = ["-k", which, str(Path(__file__).with_name("test_gpu_kernels.py"))]
     assert " passed" in python(f"import sys, pytest; sys.exit(pytest.main({arguments}))", TRITON_INTERPRET="1")
 
 
