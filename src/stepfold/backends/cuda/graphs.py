@@ -142,11 +142,8 @@ class _Graphed:
         """Answer without a graph, and find out meanwhile whether there can be one."""
         lane, results = self._lane, list[Tensor]()
         with _capturing, lane.turn(), torch.cuda.stream(lane.stream):
-            waits = _waits(
-                partial(
-                    lambda *moved: results.extend(self._engine(*moved)), *[tensor.to(lane.device) for tensor in inputs]
-                )
-            )
+            moved = [tensor.to(lane.device) for tensor in inputs]
+            waits = _waits(lambda: results.extend(self._engine(*moved)))
         self._rehearsed[_shapes(inputs)] = [] if waits else results
         return [tensor.clone() for tensor in results]
 
