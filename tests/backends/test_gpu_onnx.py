@@ -1,6 +1,7 @@
 """The half-precision graphs that TensorRT and ONNX Runtime get on a GPU are valid ONNX. This needs no GPU."""
 
 import math
+from dataclasses import replace
 from importlib.util import find_spec
 
 import onnx
@@ -38,15 +39,18 @@ def files(monkeypatch, tmp_path):
     monkeypatch.setattr(aten, "lower", lambda *args: None)
 
     def remember(checker, *args):
-        routes[checker._tally.name] = prepared = prepare(checker, *args)
-        return prepared
+        order, route = prepare(checker, *args)
+        # SDXL's pipelines cast their VAE back after its call.
+        weights = {name: replace(item, tensor=item.tensor.clone()) for name, item in order.weights.items()}
+        routes[checker._tally.name] = weights, route
+        return order, route
 
     def write(target, request):
         request(stepfold.accelerate(target, backend="torch", skip="reuse", strict=True, progress=False))
         assert routes
-        for name, (order, route) in routes.items():
+        for name, (weights, route) in routes.items():
             lower_for_gpu(graph := duplicate(route.plan.step.graph), Rewrites())
-            folded, path = RealPorts(Folded(graph, order.weights, math.inf)), tmp_path / f"{name}.onnx"
+            folded, path = RealPorts(Folded(graph, weights, math.inf)), tmp_path / f"{name}.onnx"
             write_model(onnx.load_from_string(to_onnx(folded.graph, route.sizes)), folded.constants(), path)
             onnx.checker.check_model(path, full_check=True)
         return [tmp_path / f"{name}.onnx" for name in routes]
