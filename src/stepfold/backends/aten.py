@@ -51,7 +51,7 @@ def lower(graph: Graph, device: torch.device, rewrites: Rewrites) -> None:
             if triton and cuda.supported(device, cuda.TURING):
                 from stepfold.backends.cuda.layers import lower_packed
 
-                rewrites.apply("linear", lower_packed, graph)
+                rewrites.apply("linear", lower_packed, graph, False)
         rewrites.apply("bitsandbytes", use_bitsandbytes, graph)
     elif device.type == "cpu":
         widen_halves(graph, rewrites)

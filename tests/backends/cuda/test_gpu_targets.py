@@ -20,7 +20,7 @@ from triton.runtime import driver
 
 from stepfold.backends import aten, cuda
 from stepfold.backends.cuda.kernels import attention, convolution, group_norm, linear, packed, rows
-from stepfold.graph import Spec, add_placeholder, emit, results
+from stepfold.graph import Spec, add_placeholder, emit
 from stepfold.graph.layouts import LAYOUTS
 from stepfold.graph.packed import unpack
 from stepfold.passes import Rewrites
@@ -57,8 +57,13 @@ def compiled(request, monkeypatch):
     return made
 
 
+def half():
+    """Return bf16, if the card that is compiled for has it."""
+    return torch.bfloat16 if driver.active.get_current_target().arch in AMPERE_ON else torch.float16
+
+
 def zeros(*shape):
-    return torch.zeros(shape, dtype=torch.bfloat16)
+    return torch.zeros(shape, dtype=half())
 
 
 @cards(AMPERE_ON, quick=[120])
@@ -99,14 +104,19 @@ def test_offsets_into_a_long_video_have_64_bits(compiled):
 @cards(SHARED_KIB)
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_each_format_compiles(kind, compiled):
-    weight = packing.packed(kind, 64, 512, torch.bfloat16)
+    weight = packing.packed(kind, 64, 512, half())
     packed.widened(*weight)
     packed._together(torch.zeros(1, 512).half(), weight[:-1], None, None, None, *packed._TILES[16][0])
     assert len(compiled) == 2
 
 
-@cards(SHARED_KIB)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("compiled", "dtype"),
+    [*((card, torch.float16) for card in SHARED_KIB), *((card, torch.bfloat16) for card in AMPERE_ON)],
+    indirect=["compiled"],
+    ids=str,
+)
 @pytest.mark.parametrize("tile", [tile for tiles in packed._TILES.values() for tile in tiles], ids=str)
 def test_each_packed_tile_fits(tile, dtype, compiled):
     x, bias = torch.zeros(3, 512, dtype=dtype), torch.zeros(64, dtype=dtype)
@@ -122,16 +132,19 @@ def test_the_kernels_in_the_interpreter(which):
     assert " passed" in python(f"import sys, pytest; sys.exit(pytest.main({arguments}))", TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize(("card", "lowered"), [((7, 0), False), ((7, 5), True), ((8, 6), True)])
-def test_packed_layers_are_lowered_from_turing_on(card, lowered, monkeypatch):
+@pytest.mark.parametrize("card", [(7, 0), (7, 5), (8, 6)], ids=str)
+@pytest.mark.parametrize("in_bf16", [None, "layer", "scale", "compute"])
+def test_packed_layers_are_lowered_from_turing_on_and_in_bf16_from_ampere_on(card, in_bf16, monkeypatch):
     monkeypatch.setattr(cuda, "supported", lambda device, oldest=cuda.AMPERE: card >= oldest)
-    graph, like = Graph(), Spec((64, 64), torch.float16, torch.device("cuda", 0))
-    x, data = (
-        add_placeholder(graph, "input_0", like),
-        add_placeholder(graph, "weight_0", replace(like, dtype=torch.int8)),
-    )
+    types = dict.fromkeys(("layer", "scale", "compute"), torch.float16) | {in_bf16: torch.bfloat16}
+    graph, like = Graph(), Spec((64, 64), types["layer"], torch.device("cuda", 0))
+    x = add_placeholder(graph, "input_0", like)
+    data = add_placeholder(graph, "weight_0", replace(like, dtype=torch.int8))
+    scale = add_placeholder(graph, "weight_1", replace(like, shape=(64, 1), dtype=types["scale"]))
     end = graph.output(())
-    weight = emit(end, unpack, data, None, "int8", like.shape, like.dtype, like.dtype, like=like)
+    weight = emit(end, unpack, data, scale, "int8", like.shape, types["compute"], like.dtype, like=like)
     end.args = ((emit(end, torch.ops.aten.linear.default, x, weight, like=like),),)
     aten.lower(graph, like.device, Rewrites())
-    assert (results(graph)[0].target is packed.packed_linear) == lowered
+    lowered = card >= (cuda.AMPERE if in_bf16 else cuda.TURING)
+    targets = [node.target for node in graph.nodes if node.op == "call_function"]
+    assert targets == ([packed.packed_linear] if lowered else [unpack, torch.ops.aten.linear.default])

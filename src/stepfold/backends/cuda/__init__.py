@@ -10,7 +10,7 @@ import torch
 
 from stepfold.errors import summarise
 
-# Triton has no bf16 instructions before Ampere. On Turing only the kernels for packed weights are worth that.
+# Triton cannot compile bf16 before Ampere. On Turing it is used only for packed weights, in the other types.
 AMPERE, TURING = (8, 0), (7, 5)
 
 

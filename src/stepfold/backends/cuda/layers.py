@@ -149,10 +149,14 @@ def lower_activations(graph: Graph) -> int:
     return count
 
 
-def lower_packed(graph: Graph) -> int:
-    """Widen each packed weight inside its linear layer, with any activation after that; or else in one kernel."""
+def lower_packed(graph: Graph, bf16: bool = True) -> int:
+    """Widen each packed weight inside its linear layer, with any activation after that; or else in one kernel.
+
+    Unless the card has `bf16`, a weight that is stored, scaled or widened in that type is left to torch.
+    """
     weights = [node for node in graph.find_nodes(op="call_function", target=unpack) if is_plain(node)]
     weights = [node for node in weights if spec(node).shape[1] % RUN == 0 and spec(node).numel < 2**31]
+    weights = [node for node in weights if bf16 or not _unpacks_in_bf16(node)]
     for weight in weights:
         weight.target = widened
     for node, given in _layers(graph, aten.linear.default):
@@ -164,6 +168,11 @@ def lower_packed(graph: Graph) -> int:
                 last, kind, gate = node, None, None
             substitute(last, emit(last, packed_linear, x, *weight.args[:-1], bias, kind, gate, like=spec(last)))
     return len(weights)
+
+
+def _unpacks_in_bf16(weight: Node) -> bool:
+    *_, compute, dtype = weight.args
+    return torch.bfloat16 in (compute, dtype, *(spec(node).dtype for node in weight.all_input_nodes))
 
 
 def _ending(node: Node) -> tuple[Node, str | None, int | None]:
