@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from stepfold import backends
-from stepfold.backends import cuda
 from stepfold.backends.cpu.replay import PLAIN_CALLS
 from stepfold.base import machine
 from stepfold.base.accuracy import check
@@ -33,14 +32,21 @@ _HOPED_GAIN = 0.4
 _MARGIN = 0.92
 # A part that takes less than this many seconds meets its rival only as it would any other backend.
 _WORTH_A_RIVAL = 2e-3
+# A request on a GPU takes seconds. Outside `warmup`, none waits for a trial that is priced at more seconds than this,
+# or before the part has run more often than a first request could run it: a thousand steps, with guidance.
+_LONGEST_STALL, _LONGEST_REQUEST = 60.0, 2000
 
 
 def worthwhile(route: Route, horizon: float) -> Iterator[tuple[int, str]]:
-    """Yield each part's place and backend for trials that would pay if it ran `horizon` times as long again."""
+    """Yield each part's place and backend for trials that would pay if it ran `horizon` times as long again.
+
+    Only `warmup` looks further ahead than 1.
+    """
     plan = route.plan
-    if plan.options.backend != "auto" or plan.is_remote:  # Only as torch's kernels is a loop one CUDA graph.
+    if plan.options.backend != "auto":
         return
-    rival = plan.options.rival
+    # A loop on a GPU is one CUDA graph, which only these can be part of.
+    rival, names = (None, ("torch", "inductor")) if plan.is_remote else (plan.options.rival, backends.NAMES)
     for place, (part, choice) in enumerate(zip(plan.parts, route.choices, strict=True)):
         if part.needs_torch:
             continue
@@ -53,26 +59,27 @@ def worthwhile(route: Route, horizon: float) -> Iterator[tuple[int, str]]:
         hope = runs * _HOPED_GAIN * choice.fastest
         if hope < min(backends.BUILD_SECONDS.values())[0]:  # Nearly every call stops here.
             continue
-        for name in backends.NAMES:
+        if horizon <= 1 and on_gpu(plan):
+            hope = min(hope, _LONGEST_STALL) if choice.runs > _LONGEST_REQUEST else 0.0
+        size = sum(len(item.graph.nodes) for item in (part, *(plan.bodies.values() if part is plan.step else ())))
+        for name in names:
             if name == choice.backend or name in choice.trials:
                 continue
-            if name == "inductor" and _has_triton_kernels(plan):  # They are as fast, and it takes minutes.
-                continue
             start, each = backends.BUILD_SECONDS[name]
-            cost = start + each * len(part.graph.nodes) + 5 * choice.fastest
+            cost = start + each * size + 5 * choice.fastest
             if hope < cost:
                 continue
             if runs * (choice.fastest - _floor(part, choice, route) / (_OWN_KERNELS if name == "torch" else 1)) >= cost:
                 yield place, name
 
 
-def _has_triton_kernels(plan: Plan) -> bool:
-    return plan.device.type == "cuda" and "triton" not in plan.options.skip and cuda.supported(plan.device)
+def on_gpu(plan: Plan) -> bool:
+    return plan.device.type != "cpu"
 
 
 def _floor(part: Part, choice: Choice, route: Route) -> float:
     """Return the least time that a runtime could take over a part."""
-    if route.plan.device.type != "cpu":
+    if on_gpu(route.plan):
         return 0.0
     if choice.flops is None:
         choice.flops = sum(map(flops, specialise(part.graph, route.sizes).nodes))
@@ -85,7 +92,8 @@ def hold(run: Run, place: int, name: str, load: Callable[[], Loaded]) -> None:
     plan, choice, inputs = run.route.plan, run.route.choices[place], run.inputs(place)
     part, current = plan.parts[place], partial(run.engines[place], *inputs)
     try:
-        if machine.available(plan.device) < 3 * part.weight_bytes:
+        shares_weights = on_gpu(plan) and not backends.get(name).COPIES_WEIGHTS
+        if not shares_weights and machine.available(plan.device) < 3 * part.weight_bytes:
             raise UnavailableError("there is not enough memory to hold two engines")
         with torch.no_grad(), without_autocast():
             challenger = partial(load().engine, *inputs)

@@ -38,7 +38,7 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
         quiet = before == _unfinished(stages())
         for router in routers:
             # The first requests are too slow to judge by, and a trial after the warm-up would stall a real one.
-            on_gpu = router.latest is not None and router.latest.plan.device.type != "cpu"
+            on_gpu = router.latest is not None and trials.on_gpu(router.latest.plan)
             router.checker.horizon = quiet * EXPECTED_REQUESTS[on_gpu] / (seed + 1)
         if quiet and not any(
             any(trials.worthwhile(item.latest, item.checker.horizon)) for item in routers if item.latest
