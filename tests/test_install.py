@@ -1,5 +1,6 @@
 """Installing stepfold leaves an environment whole, and a missing or unfit runtime gives a remedy that does too."""
 
+import re
 import sys
 import tomllib
 from types import SimpleNamespace
@@ -18,7 +19,8 @@ from stepfold.backends.ort import bindings
 from stepfold.backends.trt import bindings as trt_bindings
 from stepfold.errors import UnavailableError
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+PROJECT = SETTINGS["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 CPU, GPU, DIRECTML = "onnxruntime", "onnxruntime-gpu", "onnxruntime-directml"
 
@@ -40,6 +42,11 @@ def test_only_those_who_ask_get_onnxruntime():
 def test_comfyui_gets_every_dependency_but_torch():
     lines = (ROOT / "requirements.txt").read_text().splitlines()[1:]
     assert list(brought_by(lines)) == [name for name in brought_by(PROJECT["dependencies"]) if name != "torch"]
+
+
+def test_comfyuis_registry_finds_the_version_without_running_anything():
+    source = (ROOT / SETTINGS["tool"]["comfy"]["version"]["path"]).read_text("utf-8")
+    assert re.findall(r'^__version__ = "(\d+\.\d+\.\d+)"$', source, re.MULTILINE) == [stepfold.__version__]
 
 
 def test_whatever_is_imported_is_declared():
