@@ -63,6 +63,15 @@ def no_retreats(request, monkeypatch):
 
 
 @pytest.fixture
+def tf32_products():
+    """Allow TF32 by torch's newer switch, after which the older one raises if it is read."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
+@pytest.fixture
 def graphs(monkeypatch):
     """Run the torch backend under stand-in CUDA graphs, and return the wrappers that it makes."""
     fake_cuda.install(monkeypatch)

@@ -80,6 +80,7 @@ class OnnxParser:
         self._network = network
 
     def parse_from_file(self, model):
+        onnx.checker.check_model(model, full_check=True)  # A strongly typed network casts nothing by itself.
         self._network._model, self._network._marked = onnx.load(model), set()
         return True
 
@@ -136,7 +137,7 @@ class Builder:
         return IOptimizationProfile()
 
     def build_serialized_network(self, network, config):
-        assert BuilderFlag.TF32 not in config._flags
+        _events.append(("tf32", BuilderFlag.TF32 in config._flags))
         assert not network._marked or BuilderFlag.REFIT_INDIVIDUAL in config._flags
         model, profiles = network._model, config._profiles or [{}]
         for item in model.graph.input:
@@ -222,7 +223,7 @@ class Refitter:
         for name, weights in self._given.items():
             self._entries[name].raw_data = _array(weights._address, [weights.size], _NUMPY[weights.dtype], 1).tobytes()
         self._engine._missing -= self._given.keys()
-        _events.append(("refit", None))
+        _events.append(("copied", sum(len(self._entries[name].raw_data) for name in self._given)))
         return not self._engine._missing
 
 

@@ -14,7 +14,7 @@ from pipelines import PIPELINES
 from torch import nn
 
 import stepfold
-from stepfold.backends import formats, trt
+from stepfold.backends import aten, formats, trt
 from stepfold.backends.profiles import Profile
 from stepfold.backends.trt import bindings, builder, runner
 from stepfold.base.options import Runtime
@@ -48,6 +48,19 @@ def test_tensorrt_rtx_builds_every_stage_with_profiles(family, tmp_path, monkeyp
     assert {path.name for path in paths} == {f"{name}.plan" for name in stages(pipe)}
     assert all(path.stat().st_size > 1000 for path in paths)
     assert all(any(least != most for least, _, most in ranges.values()) for ranges in profiles)
+
+
+@needs_rtx
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd15", "flux"])
+def test_tensorrt_rtx_builds_every_stage_with_its_weights_as_inputs(family, monkeypatch):
+    fake_cuda.install(monkeypatch)
+    monkeypatch.setattr("stepfold.engines.budget.Budget.allows_copy", lambda *args: False)
+    plans = []
+    monkeypatch.setattr(trt, "load", lambda job, plan: plans.append(plan) or aten.load(job, b""))
+    pipe, call = PIPELINES[family]()
+    call(stepfold.accelerate(pipe, backend="tensorrt", strict=True, progress=False), 0)
+    assert len(plans) >= len(stages(pipe)) and all(len(plan) > 1000 for plan in plans)
 
 
 @needs_rtx
@@ -85,7 +98,7 @@ def test_a_loop_shares_scratch_and_timings_and_new_weights_are_refitted(events, 
     agree(fast, reference, lambda model: sample(model, 7, steps=6))
     assert only(fast).provider.startswith("fake_tensorrt")
     assert events("timings") == [b"", b".", b".."] and set(events("workspace")) == {500_000_000}
-    assert len(set(events("scratch")[-8:])) == 1
+    assert len(set(events("scratch")[-8:])) == 1 and set(events("tf32")) == {False}
 
     base = sample(fast, 8)
     for layer in ("query", "key", "query"):  # Each adapter is on another layer, and must leave nothing behind.
@@ -98,6 +111,18 @@ def test_a_loop_shares_scratch_and_timings_and_new_weights_are_refitted(events, 
     assert not any(fast.out.weight.detach().numpy().tobytes()[:64] in path.read_bytes() for path in store.iterdir())
 
 
+@pytest.mark.parametrize("memory", ["default", "low"])
+def test_weights_are_copied_only_where_there_is_memory_and_the_copy_is_counted(events, memory):
+    fast, reference = pair(nn.Linear(1024, 512, bias=False), backend="tensorrt", memory=memory)
+    for x in torch.randn(2, 3, 1024):
+        agree(fast, reference, lambda model, x=x: model(x))
+        (engine,) = fast.forward.router.latest.engines
+        assert sum(engine.held.values()) == sum(events("copied")[-1:]) == (0 if memory == "low" else 2**21)
+        for model in (fast, reference):
+            model.weight.data.add_(1)
+    assert len(events("build")) == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_a_batch_norm_that_cannot_be_folded_is_refitted(events, dtype):
     model = nn.Sequential(nn.Tanh(), nn.BatchNorm1d(3), nn.BatchNorm1d(3, affine=False))
@@ -108,6 +133,12 @@ def test_a_batch_norm_that_cannot_be_folded_is_refitted(events, dtype):
         for model in (fast, reference):
             model[1].weight.data.add_(1)
     assert len(events("build")) == 1 and max(events("scratch share")) < 1
+
+
+def test_a_build_follows_torchs_newer_switch_for_tf32(events, tf32_products):
+    fast, reference = pair(nn.Linear(8, 8), backend="tensorrt")
+    agree(fast, reference, lambda model: model(torch.ones(2, 8)))
+    assert events("tf32") == [True]
 
 
 @needs_rtx

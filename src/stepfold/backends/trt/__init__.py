@@ -53,8 +53,11 @@ def open_file(path: Path, device: torch.device, runtime: Runtime) -> TrtRunner:
 
 
 def _refitted(job: Job) -> Mapping[str, Tensor]:
-    """Return the constants that go into the plan. The rest stay inputs, since TensorRT would fold them in for good."""
-    kinds = (torch.float32, torch.float16, torch.bfloat16)
+    """Return the constants that the engine copies, if there is memory for that. The rest stay inputs, read in place.
+
+    TensorRT would fold single numbers and other types in for good.
+    """
+    kinds = (torch.float32, torch.float16, torch.bfloat16) if job.copy else ()
     return {name: tensor for name, tensor in job.constants.items() if tensor.dtype in kinds and tensor.numel() > 1}
 
 
