@@ -1,11 +1,14 @@
 """The GPU paths' logic, with stand-ins for streams, graphs and providers."""
 
 import threading
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import fake_cuda
+import fake_mps
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -16,9 +19,10 @@ import stepfold
 from stepfold.backends import inductor, ort
 from stepfold.backends.ort import providers as ort_providers
 from stepfold.backends.ort.providers import CPU, CUDA, TENSORRT
+from stepfold.base import timing
 from stepfold.base.lane import Lane
 from stepfold.base.options import Runtime
-from stepfold.base.tensors import device_digest
+from stepfold.base.tensors import device_digest, digest
 from stepfold.capture.guards import Guards
 from stepfold.graph import duplicate, is_tensor, placeholders, source, spec, to_function
 from stepfold.passes import Rewrites
@@ -87,6 +91,20 @@ def test_a_step_queued_before_the_watch_is_used_only_if_nothing_has_changed(grap
         assert events == ["replay", "watch"]
 
 
+def test_a_checked_call_on_mps_waits_for_the_device_and_not_for_a_stream(monkeypatch):
+    waits = fake_mps.install(monkeypatch)
+    monkeypatch.setattr(timing, "_accelerators", lambda tensors: {fake_mps.DEVICE})
+    fast, reference = pair(nn.Linear(8, 8))
+    agree(fast, reference, lambda model: model(torch.ones(8)))
+    assert set(waits) == {"device"}
+
+
+def test_a_tensor_on_mps_is_read_back_behind_an_event(monkeypatch):
+    waits, tensor = fake_mps.install(monkeypatch), torch.randn(3)
+    assert readback.Readback(tensor.as_subclass(fake_mps.Tensor)).digest() == digest(tensor)
+    assert waits == ["event"]
+
+
 def test_a_digest_made_on_the_device_sees_every_bit_and_the_order():
     data = torch.zeros(4, dtype=torch.int64)
     data[1] = -1
@@ -140,25 +158,28 @@ def sessions(monkeypatch):
 
     def open_session(model, options, providers, enable_fallback):
         assert not enable_fallback
+        if model:
+            onnx.checker.check_model(model, full_check=True)
         build.opened.append(dict(providers))
         return SimpleNamespace(get_providers=lambda: [name for name, _ in providers if name not in build.broken])
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", open_session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
+    monkeypatch.setattr(ort_providers, "_tensorrt_loads", cache(ort_providers._tensorrt_loads.__wrapped__))
     return build
 
 
 def test_providers_go_in_order_with_the_device_stream_and_limits(sessions):
     runtime = Runtime.parse(workspace_gb=2, arena_gb=3)
     session, replays = ort_providers.open_session(b"", None, GPU, runtime, {}, True)
-    (settings,), stream = sessions.opened, str(runtime.lanes[GPU].stream.cuda_stream)
+    settings, stream = sessions.opened[-1], str(runtime.lanes[GPU].stream.cuda_stream)
     assert list(settings) == session.get_providers() == [TENSORRT, CUDA, CPU] and replays
     assert (
         settings[TENSORRT].items() >= {"trt_max_workspace_size": "2000000000", "trt_cuda_graph_enable": "True"}.items()
     )
     assert (
         settings[CUDA].items()
-        >= {"gpu_mem_limit": "3000000000", "device_id": "1", "user_compute_stream": stream}.items()
+        >= {"gpu_mem_limit": "3000000000", "device_id": "1", "use_tf32": "0", "user_compute_stream": stream}.items()
     )
 
     sessions.broken = {TENSORRT}
@@ -168,6 +189,20 @@ def test_providers_go_in_order_with_the_device_stream_and_limits(sessions):
     sessions.broken = {TENSORRT, CUDA}
     with pytest.raises(stepfold.StepfoldError, match="CUDAExecutionProvider did not load"):
         ort_providers.open_session(b"", None, GPU, runtime, {}, False)
+
+
+def test_the_cuda_provider_follows_torchs_newer_switch_for_tf32(sessions, tf32_products):
+    ort_providers.open_session(b"", None, GPU, Runtime.parse(), {}, False)
+    assert sessions.opened[-1][CUDA]["use_tf32"] == "1"
+
+
+@pytest.mark.parametrize(("broken", "first"), [(set(), TENSORRT), ({TENSORRT}, CUDA)])
+def test_graphs_are_written_for_the_first_provider_that_loads(sessions, broken, first):
+    sessions.broken = broken
+    keys = {name: ort.probe(GPU, Runtime.parse(providers=name)) for name in (TENSORRT, CUDA)}
+    assert ort.probe(GPU, Runtime.parse()) == keys[first] and len(set(keys.values())) == 2
+    assert ort_providers.open_session(b"", None, GPU, Runtime.parse(), {}, False)[0].get_providers()[0] == first
+    assert len(sessions.opened) == 2
 
 
 def test_the_tensorrt_providers_caches_are_kept_by_weights(sessions):

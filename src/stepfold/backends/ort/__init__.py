@@ -14,7 +14,7 @@ from stepfold.backends.onnx_file import INLINE_BYTES, make_initializers
 from stepfold.backends.onnx_reading import Linked
 from stepfold.backends.ort.attention import fuse_attention
 from stepfold.backends.ort.bindings import library
-from stepfold.backends.ort.providers import CPU, candidates
+from stepfold.backends.ort.providers import CPU, CUDA, candidates
 from stepfold.backends.ort.runner import ArrayRunner, OrtRunner, session_options
 from stepfold.backends.reexport import lower_for_onnx, onnx_versions, to_onnx
 from stepfold.base.options import Runtime
@@ -28,12 +28,12 @@ lower = lower_for_onnx
 
 
 def probe(device: torch.device, runtime: Runtime) -> str:
-    return onnx_versions() + " with the CPU provider's operators" * _on_cpu(device, runtime)
+    return onnx_versions() + " with its own operators" * _takes_own_operators(device, runtime)
 
 
 def build(job: Job) -> bytes:
     graph = duplicate(job.graph)
-    if _on_cpu(job.device, job.runtime):
+    if _takes_own_operators(job.device, job.runtime):
         fuse_attention(graph)
     return to_onnx(graph, job.profile.usual)
 
@@ -64,8 +64,9 @@ def _lend(model: onnx.ModelProto, constants: Mapping[str, Tensor], options: Any)
     return external, values
 
 
-def _on_cpu(device: torch.device, runtime: Runtime) -> bool:
-    return candidates(device, runtime) == [[CPU]]
+def _takes_own_operators(device: torch.device, runtime: Runtime) -> bool:
+    """Any other provider would have its graph cut at each operator from outside ONNX. TensorRT does its own fusing."""
+    return candidates(device, runtime)[0][0] in (CPU, CUDA)
 
 
 class _Engine:

@@ -1,4 +1,8 @@
-"""Unmasked attention over many keys as ONNX Runtime's own CPU operator, which never holds the whole score matrix."""
+"""Unmasked attention over many keys as ONNX Runtime's own operator, which need not hold the whole score matrix.
+
+The CPU and CUDA providers have it. ONNX's `Attention` would take the graph to opset 23, and from 22 on the CUDA
+provider lacks kernels that it has for 20.
+"""
 
 from typing import Any
 
@@ -10,17 +14,18 @@ from stepfold.graph import arguments, aten, spec
 
 # With fewer keys the scores stay in cache, and two plain products are as fast.
 _MIN_KEYS = 256
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def fuse_attention(graph: Graph) -> None:
-    """Replace each fp32 attention whose inputs agree in batch, heads and width. The graph is then only for export."""
+    """Replace each attention whose inputs agree in batch, heads and width. The graph is then only for export."""
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         given = arguments(node)
         tensors = [given[name] for name in ("query", "key", "value")]
         plain = given["attn_mask"] is None and not given["is_causal"] and not given["dropout_p"]
         # The operator takes a scale of zero to mean the default.
         scaled = given["scale"] is None or (isinstance(given["scale"], float) and given["scale"] > 0)
-        if plain and scaled and spec(node).dtype is torch.float32 and _fits([spec(item).shape for item in tensors]):
+        if plain and scaled and spec(node).dtype in _TYPES and _fits([spec(item).shape for item in tensors]):
             node.target, node.args, node.kwargs = _multi_head_attention, (*tensors, given["scale"] or 0.0), {}
 
 
@@ -41,4 +46,5 @@ def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, scale: floa
     result = torch.onnx.ops.symbolic(
         "com.microsoft::MultiHeadAttention", joined, settings, dtype=query.dtype, shape=joined[0].shape, version=1
     )
-    return result.unflatten(2, (heads, width)).transpose(1, 2)
+    # The tracer takes the result to be on the CPU, wherever the inputs are.
+    return result.to(query.device).unflatten(2, (heads, width)).transpose(1, 2)

@@ -4,9 +4,11 @@ import io
 import logging
 import tempfile
 import zipfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 
 from stepfold.backends.ort.bindings import GPU_WHEEL, library, reinstall
@@ -17,6 +19,7 @@ from stepfold.errors import UnavailableError, summarise
 
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 _GRAPH_FAULTS = ("InvalidGraph", "NotImplemented")
+_SMALLEST = '<ir_version: 9, opset_import: ["": 20]> relu (float[1] x) => (float[1] y) { y = Relu(x) }'
 
 
 def candidates(device: torch.device, runtime: Runtime) -> list[list[str]]:
@@ -33,7 +36,23 @@ def candidates(device: torch.device, runtime: Runtime) -> list[list[str]]:
         return [list(runtime.providers)]
     if device.type == "cpu":
         return [[CPU]]
-    return [*[[TENSORRT, CUDA, CPU]] * (TENSORRT in available), [CUDA, CPU]]
+    return [*[[TENSORRT, CUDA, CPU]] * (TENSORRT in available and _tensorrt_loads(device)), [CUDA, CPU]]
+
+
+@cache
+def _tensorrt_loads(device: torch.device) -> bool:
+    """The GPU wheel lists the provider even without TensorRT, and a graph is written for the provider that runs it."""
+    model, providers = onnx.parser.parse_model(_SMALLEST), [(TENSORRT, {"device_id": str(device.index or 0)})]
+    try:
+        session = library().InferenceSession(model.SerializeToString(), None, providers, enable_fallback=0)
+    except Exception as error:  # Its exceptions share no base class.
+        failure = summarise(error)
+    else:
+        if TENSORRT in session.get_providers():
+            return True
+        failure = "it did not load"
+    logging.getLogger("stepfold").info("ONNX Runtime goes without %s: %s", TENSORRT, failure)
+    return False
 
 
 class TensorrtCaches:
