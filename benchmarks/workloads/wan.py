@@ -36,7 +36,7 @@ class Wan(WanVae):
 
     def create(self) -> Any:
         transformer = diffusers.WanTransformer3DModel(
-            num_attention_heads=self.scaled(12, 1), ffn_dim=self.scaled(8960, 64), num_layers=self.depth(30, 2, 1)
+            num_attention_heads=self.scaled(12, 2), ffn_dim=self.scaled(8960, 64), num_layers=self.depth(30, 2, 1)
         )
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
         return diffusers.WanPipeline(

@@ -11,7 +11,7 @@ import torch
 
 from stepfold import backends, lossy
 from stepfold.base import background, machine
-from stepfold.base.libraries import execution_device
+from stepfold.base.libraries import execution_device, is_parallel
 from stepfold.base.options import Options, Runtime
 from stepfold.errors import UsageError
 from stepfold.lossy import planning
@@ -98,6 +98,8 @@ def warmup(
     allowed = _as_set(methods)
     if unknown := allowed.difference(lossy.METHODS):
         raise UsageError(f"there is no lossy method {min(unknown)!r}; choose from {', '.join(lossy.METHODS)}")
+    if min_psnr is not None and any(is_parallel(stage.module) for stage in stages()):
+        raise UsageError("each rank would search for its own lossy plan, and they would hang; leave out min_psnr")
     planning.remove(stages())
     error, psnr, note = warm_up(stages, run)
     if min_psnr is not None:

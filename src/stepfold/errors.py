@@ -3,6 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
+NOT_FINITE = "the engine gave infinities or NaNs"
+
 
 class StepfoldError(Exception):
     """The base of every error that stepfold raises."""

@@ -1,5 +1,7 @@
 """What the bookkeeping of torch, the Hugging Face libraries and ComfyUI means for a stage."""
 
+from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -48,6 +50,21 @@ def weight_hooks(module: nn.Module) -> list[Any]:
     return found + [named[name] for name in ("group_offloading", "layerwise_casting") if name in named]
 
 
+def is_parallel(module: nn.Module) -> bool:
+    """Tell whether diffusers' `enable_parallelism` has spread a model over several ranks."""
+    return vars(module).get("_parallel_config") is not None
+
+
+def shards_arguments(module: nn.Module) -> bool:
+    """Tell whether a hook of diffusers' context parallelism cuts up what a module is called with."""
+    return any(name.startswith("cp_input") for name in getattr(vars(module).get("_diffusers_hook"), "hooks", ()))
+
+
+def gathers_own_sizes(code: Iterable[CodeType]) -> bool:
+    """Tell from a call's code that diffusers is asking the ranks for their shares of tensors that it has cut up."""
+    return {"shard_anything", "gather_size_by_comm"} <= {item.co_name for item in code}
+
+
 def has_cache(module: nn.Module) -> bool:
     """Tell whether diffusers' hooks keep anything from one of a module's calls to the next."""
     named = (getattr(vars(layer).get("_diffusers_hook"), "hooks", {}) for layer in module.modules())
@@ -58,8 +75,7 @@ def hook_obstacle(module: nn.Module) -> str | None:
     """Say why no graph can stand for what the hooks in a module do, if that is so."""
     layers = list(module.modules())
     devices = {getattr(vars(layer).get("_hf_hook"), "execution_device", None) for layer in layers} - {None}
-    names = (name for layer in layers for name in getattr(vars(layer).get("_diffusers_hook"), "hooks", ()))
-    if len(set(map(torch.device, devices))) > 1 or any(name.startswith("cp_") for name in names):  # type: ignore[arg-type]
+    if len(set(map(torch.device, devices))) > 1:  # type: ignore[arg-type]
         return "hooks spread it over several devices"
     hooks = [hook for layer in layers for hook in weight_hooks(layer) if hasattr(hook, "group")]
     groups = [group for hook in hooks for group in (hook.group, hook.next_group) if group]

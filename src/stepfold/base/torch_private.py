@@ -209,6 +209,37 @@ def default_devices() -> list[torch.device] | None:
     return [mode.device for mode in modes] if all(type(mode) is DeviceContext for mode in modes) else None
 
 
+# torch.distributed
+
+
+def collective(name: str) -> Callable[..., Tensor]:
+    return getattr(torch.ops._c10d_functional, name).default  # type: ignore[no-any-return]
+
+
+def pending_tensor_class() -> Any:
+    """Return the wrapper in which a functional collective's result comes."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return AsyncCollectiveTensor
+
+
+def group_name(group: Any) -> str:
+    """Take a process group, as the dispatcher may give it."""
+    if isinstance(group, torch.ScriptObject):
+        group = torch.distributed.ProcessGroup.unbox(group)
+    return str(getattr(group, "group_name", group))
+
+
+def process_group(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def finished_work() -> Any:
+    """Return what the dispatcher gives for a collective that is over."""
+    (future := torch.futures.Future[Any]()).set_result(None)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
 # Files and Dynamo
 
 HigherOrderOperation = torch._ops.HigherOrderOperator

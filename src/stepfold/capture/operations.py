@@ -49,6 +49,7 @@ class Facts(NamedTuple):
     reshapes: bool  # it changes a tensor's shape in place
     random: bool
     tells: bool
+    collective: bool
 
 
 @cache
@@ -58,7 +59,7 @@ def facts(op: Operation) -> Facts:
     plain = name.removesuffix("_") if op.namespace == "aten" and not any(item.is_out for item in arguments) else ""
     returns = [str(item.type) for item in schema(op).returns]
     unfit = name.startswith(_UNFIT) or op is aten.tensor_split.tensor_indices_or_sections
-    unfit |= "c10d" in op.namespace  # The check would repeat a collective, which other ranks know nothing of.
+    unfit |= (collective := "c10d" in op.namespace)  # Some are recorded in another form. See `collectives`.
     checks = name == "_linalg_check_errors"  # Code often catches what it raises.
     return Facts(
         name,
@@ -70,6 +71,7 @@ def facts(op: Operation) -> Facts:
         reshapes=torch.Tag.inplace_view in tags,
         random=torch.Tag.nondeterministic_seeded in tags and not name.startswith(MAY_TRAIN),
         tells=torch.Tag.dynamic_output_shape in tags or checks or any("Tensor" not in kind for kind in returns),
+        collective=collective,
     )
 
 
@@ -82,8 +84,12 @@ def is_pure_draw(name: str, tensors: int) -> bool:
     return tensors == (name in _DRAWS)
 
 
+def named_arguments(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip((item.name for item in schema(op).arguments), args, strict=False)) | dict(kwargs)
+
+
 def is_training(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    given = dict(zip((item.name for item in schema(op).arguments), args, strict=False)) | dict(kwargs)
+    given = named_arguments(op, args, kwargs)
     drops = given.get("dropout_p") or (given.get("train") and given.get("dropout"))
     return bool(drops or (given.get("training") and given.get("running_mean") is not None))
 

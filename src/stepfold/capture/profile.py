@@ -66,6 +66,18 @@ _OWN = (
     "<frozen importlib",
     typing.__file__,  # A nested function's annotations run it, and its caches lead to every class in the process.
 )
+# A collective's Python only leads to an operation, which is recorded. A group's rank and size never change.
+_DISTRIBUTED = str(_TORCH / "distributed")
+_COLLECTIVES = (
+    "all_gather",
+    "all_to_all",
+    "all_reduce",
+    "reduce_scatter",
+    "broadcast",
+    "wait_tensor",
+    "AsyncCollective",
+)
+_OF_GROUPS = frozenset("rank size _resolve_process_group __instancecheck__".split())
 _IMPORT = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 # Its fast path zeroes the padding, and is not taken if it sees a mode.
 _SHY = nn.TransformerEncoder.forward.__code__
@@ -92,7 +104,7 @@ class Profile:
         self.draws = False  # from one of Python's generators
         self._recorder, self._judged = recorder, set[Any]()
         self._own: dict[int, types.CodeType] = {}
-        self._skipped: types.FrameType | None = None  # of an import, or of a loop's warning
+        self._skipped: types.FrameType | None = None  # of an import, a collective, or a loop's warning
         self._thread, self._collecting = threading.get_ident(), False
 
     def on_collection(self, phase: str, _: object) -> None:
@@ -108,7 +120,8 @@ class Profile:
             pass
         elif event == "call":
             code = frame.f_code
-            if self._is_loop and code.co_qualname in _WARNING:
+            is_collective = code.co_qualname.startswith(_COLLECTIVES) and code.co_filename.startswith(_DISTRIBUTED)
+            if is_collective or (self._is_loop and code.co_qualname in _WARNING):
                 self._skipped = frame
             elif id(code) not in self.code and id(code) not in self._own:
                 self._meet(code)
@@ -119,7 +132,8 @@ class Profile:
             elif code is _SHY and _nests(**frame.f_locals):
                 self._recorder.leave("nn.TransformerEncoder packs padded batches into nested tensors")
         elif event == "c_call" and id(frame.f_code) in self.code:
-            self._judge(function)
+            if not (function.__name__ in _OF_GROUPS and frame.f_code.co_filename.startswith(_DISTRIBUTED)):
+                self._judge(function)
             if self.vet and self.opaque:
                 self.vet(self, frame)
 

@@ -20,6 +20,7 @@ from stepfold.base.calls import Call
 from stepfold.base.tensors import aliases, memory
 from stepfold.base.timing import Stopwatch
 from stepfold.base.torch_private import generator_id
+from stepfold.capture.collectives import CollectiveTape, awaited
 from stepfold.capture.comparisons import comparisons
 from stepfold.capture.compounds import in_parts
 from stepfold.capture.draws import Draw
@@ -30,6 +31,7 @@ from stepfold.capture.recording import Layout, Recording, Step
 from stepfold.capture.tape import IN_PLACE, Tape, Unfit
 from stepfold.errors import summarise
 from stepfold.graph import aten
+from stepfold.graph.exchanges import exchange
 from stepfold.weights.inventory import Inventory
 
 MAX_STEPS = 200_000
@@ -53,7 +55,7 @@ _suspend_hooks, _resume_hooks = (
 )
 
 
-class Recorder(Tape, TorchFunctionMode):
+class Recorder(CollectiveTape, TorchFunctionMode):
     """A mode of both kinds: the dispatcher shows it the operations, and `__torch_function__` what goes round that."""
 
     def __init__(
@@ -103,7 +105,7 @@ class Recorder(Tape, TorchFunctionMode):
                 torch.set_autocast_cache_enabled(self._caching)
         if not whole or switches() != before:
             self.profile.opaque = "it leaves a profiler on, or one of torch's switches changed"
-        return value
+        return awaited(value) if any(step.op is exchange for step in self._steps) else value
 
     def leave(self, reason: str) -> None:
         """Give up, and get out of the way of code that cannot run under a mode."""
@@ -243,6 +245,8 @@ class Recorder(Tape, TorchFunctionMode):
             return args[0]
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
+        if about.collective and not self.speculates and (value := self._collective(op, args, kwargs)) is not None:
+            return value
         if about.unfit or len(self._steps) > MAX_STEPS:
             raise Unfit(f"it uses {op}, which a graph cannot hold" if about.unfit else "it has too many operations")
         if self.speculates and (value := in_parts(op, args, kwargs, self._operate, self._look)) is not None:

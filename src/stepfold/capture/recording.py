@@ -25,6 +25,7 @@ from stepfold.base.tensors import text_digest
 from stepfold.base.torch_private import inference_mode, without_autocast, without_subclasses
 from stepfold.capture.operations import is_heavy
 from stepfold.graph import literal
+from stepfold.graph.exchanges import exchange
 from stepfold.graph.loans import borrowed
 
 
@@ -150,6 +151,11 @@ class Recording:
     def seals(self) -> bool:
         """Tell whether it calls back into the model. See `runtime.sealing`."""
         return any(getattr(step.op, "namespace", "") == "stepfold" for step in self.steps)
+
+    @cached_property
+    def exchanges(self) -> bool:
+        """Tell whether other ranks take part. See `graph.exchanges`."""
+        return any(step.op is exchange for step in self.steps)
 
     @cached_property
     def _last_reads(self) -> dict[int, int]:

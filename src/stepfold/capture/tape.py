@@ -29,6 +29,7 @@ from stepfold.capture.aliases import Places, Swaps
 from stepfold.capture.operations import facts, is_heavy
 from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
 from stepfold.graph import QUANTISERS
+from stepfold.graph.exchanges import exchange
 from stepfold.graph.loans import borrowed
 from stepfold.weights.inventory import Inventory
 from stepfold.weights.lender import Lent
@@ -133,6 +134,8 @@ class Tape:
         size = None if self.inventory.cached or self.speculates else recording.deciding_bytes
         if size is not None and size >= _MOST_DECIDING * self.inventory.nbytes:
             self.fault = "its control flow depends on the values in a tensor that its layers compute"
+        elif recording.exchanges and any(recording.steps[i].op is exchange for i in recording.telling):
+            self.fault = "its control flow depends on values that other ranks send"
         return None if self.fault else recording
 
     def root_of(self, tensor: Tensor) -> int | None:
@@ -252,6 +255,7 @@ class Tape:
         # Nothing says whether the sizes that another library's operation gives depend on values. Indices often do.
         library = getattr(step.op, "namespace", "aten")
         integers = [t for t in tensors if t is not None and not t.is_floating_point()] if library != "aten" else []
+        integers = [] if step.op is exchange else integers
         tells = step.tells or any(t.itemsize > 1 or library not in QUANTISERS for t in integers)
         layouts = tuple([item if item is None else Layout.of(item) for item in tensors])
         text = json.dumps(None if tensors else value, default=str) if tells and self.speculates else ""

@@ -33,7 +33,10 @@ class Budget:
     def for_part(self, part: Part, parts: Sequence[Part]) -> int:
         in_bodies = sum(item.weight_bytes for item in parts if item.name == "body") if part.name == "step" else 0
         own = max(0, part.weight_bytes - in_bodies)
-        wanted = max(self._share(own), self._floor // (1 if part.name in ("step", "body") else 4))
+        floor = self._floor // (1 if part.name in ("step", "body") else 4)
+        if part.name == "stretch":
+            floor = self._floor * own // max(1, sum(item.weight_bytes for item in parts if item.name == "stretch"))
+        wanted = max(self._share(own), floor)
         # What a body could not keep, such as autocast's copies, it would make again at every step.
         merges = self.merges and self._for_copies == "default" and self.device.type == "cpu"
         if merges or (part.name == "body" and self._for_copies != "low"):

@@ -22,6 +22,7 @@ from stepfold.engines.fold import Folded, Weight
 from stepfold.engines.loop import load_loop
 from stepfold.engines.partition import partitioned
 from stepfold.engines.plan import Plan
+from stepfold.engines.ranks import load_between_exchanges
 from stepfold.errors import UnavailableError, summarise
 from stepfold.graph import duplicate, placeholders, source, spec, specialise, with_typical_sizes
 from stepfold.graph.serial import to_json
@@ -74,6 +75,8 @@ class Loader:
         with without_autocast():  # What is stored must not depend on the caller's autocast.
             if order.plan.is_loop and part is order.plan.step:
                 engine = load_loop(load, order.plan, order.weights, name)
+            elif order.plan.stretches and part is order.plan.step:
+                engine = load_between_exchanges(load, order.plan, order.weights, name)
             else:
                 engine = partitioned(load, part, name) if order.plan.options.partition else load(part, name)
         return Loaded(engine, name, held, order.profile)
@@ -95,7 +98,7 @@ class Loader:
         rewrites.digests = {name: weight.digest for name, weight in order.weights.items()}
         rewrites.repeated = part.name == "body"
         backend.lower(graph, plan.device, rewrites)
-        self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name in ("step", "body") else {})}
+        self._tally.passes |= {**plan.passes, **(rewrites.counts if part.name in ("step", "body", "stretch") else {})}
 
         folded = Folded(graph, order.weights, math.inf if backend.COPIES_WEIGHTS else rewrites.budget)
         copy = plan.options.memory != "low"

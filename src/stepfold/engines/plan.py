@@ -16,13 +16,15 @@ from stepfold.engines.budget import Budget
 from stepfold.graph import is_opaque, is_tensor, placeholders, source, spec, specialise
 from stepfold.graph.bodies import Body, bodies
 from stepfold.graph.cost import flops, work
+from stepfold.graph.exchanges import exchange
 from stepfold.graph.guards import guard
 from stepfold.passes import Rewrites
-from stepfold.passes.dependence import Role, fleeting, is_stored
+from stepfold.passes.dependence import Role, fleeting, is_stored, weights_only
 from stepfold.passes.guards import defer_guards, fold_pinned
 from stepfold.passes.loops import roll
 from stepfold.passes.portable import rewrite
 from stepfold.passes.recompose import recompose
+from stepfold.passes.segments import Segment, cut, operations
 from stepfold.passes.split import Part, split
 
 _INDEXING = ("index", "embedding", "gather", "scatter", "take", "one_hot")
@@ -96,8 +98,18 @@ class Plan:
         return {body: Part("body", body.graph) for body in bodies(self.step.graph)}
 
     @cached_property
+    def stretches(self) -> list[tuple[Segment, Part | None]]:
+        """The step, cut round its exchanges with other ranks if it has any. A stretch with layers in it is a part."""
+        graph = self.step.graph
+        starts = [i + after for i, node in enumerate(operations(graph)) if node.target is exchange for after in (0, 1)]
+        segments = cut(graph, starts, weights_only(graph) | fleeting(graph)) if starts else []
+        return [(item, Part("stretch", item.graph) if any(map(flops, item.graph.nodes)) else None) for item in segments]
+
+    @cached_property
     def pieces(self) -> tuple[Part, ...]:
         """All that is loaded, and so shares the budget."""
+        if self.stretches:
+            return *(part for _, part in self.stretches if part), *self.parts[:-1]
         return *self.bodies.values(), *self.parts
 
     @cached_property

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from stepfold.graph.exchanges import exchange
 from stepfold.graph.expr import Expr, evaluate
 from stepfold.graph.function import to_function as to_function
 from stepfold.graph.guards import guard
@@ -129,9 +130,9 @@ def is_sealed(node: Node) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    """Tell whether a node must run even if nothing reads it: it draws random numbers or asserts something."""
+    """Tell whether a node must run even if nothing reads it: it draws, asserts, or sends to other ranks."""
     schema = getattr(node.target, "_schema", None)
-    return is_random(node) or node.target is guard or (schema is not None and not schema.returns)
+    return is_random(node) or node.target in (guard, exchange) or (schema is not None and not schema.returns)
 
 
 def arguments(node: Node) -> dict[str, Any]:

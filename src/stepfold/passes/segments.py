@@ -1,6 +1,6 @@
 """Cut a graph into consecutive segments that can be built apart, and find the blocks that it repeats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -26,17 +26,21 @@ def operations(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
-def cut(graph: Graph, starts: Sequence[int]) -> list[Segment]:
-    """Start a segment at each of these positions among the operations. Only tensors pass between segments."""
+def cut(graph: Graph, starts: Sequence[int], redone: Collection[Node] = ()) -> list[Segment]:
+    """Start a segment at each of these positions among the operations.
+
+    Only tensors pass between segments, and of those not the `redone`, which each computes for itself.
+    """
     nodes = operations(graph)
     bounds = sorted({0, *starts, len(nodes)})
     wanted, segments = set(results(graph)), []
+    passed = set(filter(is_tensor, nodes)).difference(redone)
     for start, stop in reversed(list(pairwise(bounds))):
         own = nodes[start:stop]
         gives, effects = [node for node in own if node in wanted], list(filter(has_effect, own))
         if not gives and not effects:
             continue
-        earlier = {*placeholders(graph), *filter(is_tensor, nodes[:start])}
+        earlier = {*placeholders(graph), *passed.intersection(nodes[:start])}
         body = sorted(ancestors([*gives, *effects], earlier) - earlier)
         reads = list(dict.fromkeys(item for node in body for item in node.all_input_nodes if item in earlier))
         fixed = [node.op == "placeholder" and source(node) == "weight" for node in reads]

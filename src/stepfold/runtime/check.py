@@ -26,6 +26,7 @@ from stepfold.capture.recording import Recording
 from stepfold.engines.load import Order
 from stepfold.engines.plan import Plan
 from stepfold.errors import MismatchError, UnavailableError, summarise
+from stepfold.graph.exchanges import alone
 from stepfold.passes import REASSOCIATING
 from stepfold.reports import StageReport
 from stepfold.runtime import readback, trials
@@ -66,7 +67,7 @@ class Checker:
         # One graph serves all sizes if a backend takes seconds to build, or if planning costs as much as many calls.
         hasty = any(route.outline == recording.outline and suits_one_engine(route) for route in self.routes.values())
         ranged = (backends.get(first).SIZES != "exact" or hasty) and "ranges" not in options.skip
-        ranged = ranged and not recorder.speculates
+        ranged = ranged and not (recorder.speculates or recording.exchanges)
         weights = self.routes.watch(values.held)
         pattern = self._patterns.fit(
             recording, values, weights.digests, recorder.from_arguments, ranged, misses >= _RESTLESS, recorder.inventory
@@ -89,7 +90,8 @@ class Checker:
         retreats: list[str] = []
         while True:
             try:
-                verdict = self._try(recorder, recording, roles, pattern, weights)
+                with alone():
+                    verdict = self._try(recorder, recording, roles, pattern, weights)
             except Exception as error:  # Runtimes and compilers raise what they like.
                 if isinstance(error, UnavailableError) and options.backend != "auto":
                     raise  # The user asked by name for something that cannot run.
@@ -97,7 +99,9 @@ class Checker:
                 differs = isinstance(error, MismatchError)
             else:
                 self._tally.retreats += retreats
-                return self._refusals.add(exactly, verdict, math.inf) if isinstance(verdict, Refusal) else verdict
+                if isinstance(verdict, Refusal):
+                    return self._refusals.add(exactly, verdict, math.inf)
+                return Refusal() if recording.exchanges else verdict  # Only the original's run had the others' values.
             self.routes.discard(route_key(recording, values.held))
             if differs and not all_finite(recorder.outputs):
                 self.options = options
@@ -183,11 +187,13 @@ class Checker:
         self, recorder: Recorder, recording: Recording, roles: Roles, pattern: Pattern, weights: Weights
     ) -> Run | Refusal:
         call, values, expected = recorder.call, recorder.values, recorder.outputs
+        if recording.exchanges:
+            expected = list(map(recording.replay(values, recording.outputs).__getitem__, recording.outputs))
         order, route = self._prepare(recorder, recording, roles, pattern, weights)
         plan, choices = route.plan, route.choices
         # Looking for overflow makes the host wait, and torch's own GPU kernels overflow only where the original does.
         trusted = choices[-1].backend in ("torch", "inductor") and any(map(readback.is_remote, expected))
-        route = replace(route, finite=not trusted and all_finite(expected))
+        route = replace(route, finite=not (trusted or recording.exchanges) and all_finite(expected))
         while True:
             run = route.start(call, values)
             assert run

@@ -260,7 +260,8 @@ class Run:
         parts, exact = self.route.plan.parts, self._keys
         waiting = [i for i, part in enumerate(parts[:-1]) if any(name in self._remote for name in part.reads)]
         names = [name for i in waiting for name in parts[i].reads if name in self._remote]
-        if any(name in self._remote for name in self.route.plan.clocks):
+        # After a wrong guess the step runs again, which other ranks would not expect.
+        if self.route.plan.stretches or any(name in self._remote for name in self.route.plan.clocks):
             return None
         self._learn([name for i in waiting for name in parts[i].reads if name not in self._remote])
         guesses = {name: readback.guess(self._values[name]) for name in names}

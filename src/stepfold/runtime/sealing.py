@@ -183,7 +183,7 @@ class _Effects(TorchDispatchMode):
             self.seen = True
             return op(*args, **kwargs)
         written = _tensors([args[i] if i < len(args) else kwargs[name] for i, name in facts(op).writes])
-        self.seen |= facts(op).random or not self._made.issuperset(map(storage_id_of, written))
+        self.seen |= facts(op).random or facts(op).collective or not self._made.issuperset(map(storage_id_of, written))
         value, given = op(*args, **kwargs), _tensors((args, kwargs))
         self._made.update(storage_id_of(item) for item in _tensors(value) if not aliases(item, given))
         return value

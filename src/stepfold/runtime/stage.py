@@ -15,14 +15,15 @@ from stepfold.base import torch_private
 from stepfold.base.accuracy import all_finite
 from stepfold.base.calls import Call
 from stepfold.base.lane import is_capturing
-from stepfold.base.libraries import fetch_weights, weight_hooks, without_fetching
+from stepfold.base.libraries import fetch_weights, shards_arguments, weight_hooks, without_fetching
 from stepfold.base.options import Options
 from stepfold.base.timing import now
 from stepfold.capture.offloading import through_the_tape
 from stepfold.capture.profile import COMPILED
 from stepfold.capture.recorder import Recorder
 from stepfold.capture.walk import Wrapper
-from stepfold.errors import FallbackWarning, StageError, summarise
+from stepfold.engines.ranks import Salvaged, Unfinished
+from stepfold.errors import NOT_FINITE, FallbackWarning, StageError, summarise
 from stepfold.reports import StageReport
 from stepfold.runtime.context import context, standing_aside
 from stepfold.runtime.refusals import Refusal
@@ -131,8 +132,8 @@ class Stage(Wrapper):
         return self._answer(args, kwargs)
 
     def step_outside(self) -> bool:
-        """If hooks on the module itself fetch weights, answer the next calls from outside them."""
-        if hooked := bool(weight_hooks(self.module)):
+        """If hooks on the module itself fetch weights or shard arguments, answer the next calls from outside them."""
+        if hooked := bool(weight_hooks(self.module)) or shards_arguments(self.module):
             vars(self.module).setdefault(ENTRANCE, Entrance(self))
         return hooked
 
@@ -235,7 +236,13 @@ class Stage(Wrapper):
             verdict = router.conclude(attempt, recorder, value, self.roots, self._repeats(inner), sealer)
             if isinstance(verdict, Refusal):
                 self._count_refusal(verdict)
-            elif (outputs := self._run_engines(router, verdict)) is not None:
+                return value
+            following = recorder.following
+            if verdict.route.recording.exchanges:  # Whatever stops the engines, no exchange may be made twice.
+                recorder.following = []
+            if (outputs := self._run_engines(router, verdict)) is None:
+                recorder.following = following
+            else:
                 recorder.fill(outputs)
             return value
         finally:
@@ -261,11 +268,13 @@ class Stage(Wrapper):
         try:
             outputs = shortcut.outputs(run) if (shortcut := self.shortcut) and not run.extras else run.confirmed()
             if route.finite and not all_finite(outputs):
-                raise StageError("the engine gave infinities or NaNs")
+                raise StageError(NOT_FINITE)
+        except Unfinished as error:
+            raise error.__cause__ or error from None
         except Exception as error:  # Runtimes raise what they like. The next call gets a new check.
             router.checker.doubt(route, error)
             self._count_refusal(Refusal(summarise(error)))
-            return None
+            return error.outputs if isinstance(error, Salvaged) else None
         if not (run.reused or run.checked):
             elapsed = (now() - start) * 1e3
             tally.engine_ms = 0.75 * (tally.engine_ms or elapsed) + 0.25 * elapsed

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from stepfold.backends.cpu.replay import PLAIN_CALLS
 from stepfold.base import background
@@ -16,6 +16,8 @@ from stepfold.runtime import trials
 from stepfold.runtime.stage import Stage
 
 MAX_REQUESTS = 10
+# The ranks of torch.distributed may share each request, so how many they make must depend on nothing that they find.
+_REQUESTS_AMONG_RANKS = 4
 # Whoever warms a model up is taken to run it this many times more, off and on a GPU. A trial must pay within them.
 EXPECTED_REQUESTS = {False: 200, True: 5000}
 # Errors add up over a loop. Beyond this many times a step's limit, some step has gone wrong.
@@ -26,7 +28,7 @@ Stages = Callable[[], list[Stage]]
 
 def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, str | None]:
     """Return the whole request's relative error and PSNR, and anything that the user should know about them."""
-    note = None
+    note, among_ranks = None, distributed.is_available() and distributed.is_initialized()
     background.lend(None)
     for stage in stages():
         if stage.router:
@@ -40,9 +42,8 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
             # The first requests are too slow to judge by, and a trial after the warm-up would stall a real one.
             on_gpu = router.latest is not None and trials.on_gpu(router.latest.plan)
             router.checker.horizon = quiet * EXPECTED_REQUESTS[on_gpu] / (seed + 1)
-        if quiet and not any(
-            any(trials.worthwhile(item.latest, item.checker.horizon)) for item in routers if item.latest
-        ):
+        pending = (any(trials.worthwhile(item.latest, item.checker.horizon)) for item in routers if item.latest)
+        if seed + 1 == _REQUESTS_AMONG_RANKS if among_ranks else quiet and not any(pending):
             break
     else:
         note = f"Stages were still changing after {MAX_REQUESTS} requests."
@@ -59,9 +60,10 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
     with _set(stages(), "enabled", False):
         expected = _request(run, seed)
     limit = _DRIFT * max((router.latest.plan.limit for router in routers if router.latest), default=0.0)
-    if actual.shape != expected.shape or relative_error(actual, expected) > limit:
+    drifts = actual.shape != expected.shape or relative_error(actual, expected) > limit
+    if drifts or among_ranks:
         # A step can be right where it was checked and wrong elsewhere. A stage that fails any step now falls back.
-        with _set(routers, "audit", True):
+        with _set(routers if drifts else [], "audit", True):
             actual = _request(run, seed)
         if actual.shape != expected.shape:
             raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
