@@ -38,3 +38,12 @@ def test_the_hardware_list_keeps_each_result_and_goes_on_after_a_failure(tmp_pat
     assert hardware.main(["hangs", "--seconds", "2", *out]) == hardware.main(["fails", "works", *out]) == 1
     assert capsys.readouterr().out == "hangs: stopped after 2 s\nfails: failed with status 1\nworks: done\n"
     assert {"2", "ZeroDivisionError: division by zero", "7"} <= set((tmp_path / "out.txt").read_text().splitlines())
+
+
+@pytest.mark.slow
+def test_ranks_race_and_agree(capfd):
+    from benchmarks import ranks
+
+    ranks.main(["--smoke", "--steps", "2", "--rounds", "1"])
+    rows = [line.split() for line in capfd.readouterr().out.splitlines() if " on " in line]
+    assert len(rows) == 4 and all(float(row[-1]) < 1e-4 for row in rows)
