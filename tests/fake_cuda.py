@@ -37,14 +37,15 @@ class CUDAGraph(TorchDispatchMode):
     """Replays the operations that it saw, on the very tensors that it saw."""
 
     # cuBLAS has a workspace after any work on the stream, and destroying a graph frees that, whoever else uses it.
-    has_workspace = False
+    workspace = None  # the kind of work that made it
 
     def __init__(self):
         super().__init__()
         self.operations = []
 
     def __enter__(self):
-        assert not CUDAGraph.has_workspace, "the graph would use a workspace that is not its own"
+        assert CUDAGraph.workspace != "eager", "the graph would use a workspace that is not its own"
+        CUDAGraph.workspace = "capture"
         return super().__enter__()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -67,13 +68,19 @@ class CUDAGraph(TorchDispatchMode):
                         old.copy_(new)
 
 
+def _on_stream(stream):
+    assert CUDAGraph.workspace != "capture", "work outside a graph would use a workspace in the graph's pool"
+    CUDAGraph.workspace = "eager"
+    return contextlib.nullcontext()
+
+
 def install(monkeypatch):
     caller = Stream()
     replacements = {
         "Stream": Stream,
         "current_stream": lambda device=None: caller,
         "device": lambda device: contextlib.nullcontext(),
-        "stream": lambda stream: contextlib.nullcontext(setattr(CUDAGraph, "has_workspace", True)),
+        "stream": _on_stream,
         "CUDAGraph": CUDAGraph,
         "graph": lambda graph, pool, stream, capture_error_mode: graph,
         "get_sync_debug_mode": lambda: 0,
@@ -84,5 +91,6 @@ def install(monkeypatch):
     for name, value in replacements.items():
         assert hasattr(torch.cuda, name)
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(torch_private, "clear_cublas_workspaces", lambda: setattr(CUDAGraph, "has_workspace", False))
+    monkeypatch.setattr(torch_private, "clear_cublas_workspaces", lambda: setattr(CUDAGraph, "workspace", None))
+    monkeypatch.setattr(CUDAGraph, "workspace", None)
     monkeypatch.setattr(lane, "require_gpu", lambda device, user: torch.device("cpu"))

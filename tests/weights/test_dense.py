@@ -21,6 +21,7 @@ from helpers import agree, pair
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+import stepfold
 from stepfold.base.tensors import address, digest
 from stepfold.weights import dense, marks
 from stepfold.weights.dense import Weights, release
@@ -261,6 +262,15 @@ def test_a_write_by_another_process_is_noticed(weight, moment):
 
 
 @needs_fork
+def test_shared_weights_stay_shared_on_a_system_with_no_list_of_mappings(tmp_path, monkeypatch):
+    monkeypatch.setattr(marks, "Path", lambda path: tmp_path / "absent")
+    weights = Weights([weight := torch.zeros(2**15).share_memory_()])
+    assert weights.unchanged()
+    in_a_child(lambda: weight.numpy().fill(1))
+    assert not weights.unchanged() and weight.all()
+
+
+@needs_fork
 def test_a_fork_does_not_inherit_another_threads_lock():
     holding, done = threading.Event(), threading.Event()
 
@@ -342,6 +352,33 @@ def test_released_weights_have_no_mark_and_are_still_watched(weight):
     assert weights.unchanged()
     weight.data.add_(1)
     assert not weights.unchanged()
+
+
+def test_restore_takes_the_marks_off():
+    fast, reference = pair(nn.Linear(4, 4))
+    agree(fast, reference, lambda model: model(torch.ones(4)))
+    assert marks.marks().has(storage := fast.weight.untyped_storage())
+    stepfold.restore(fast)
+    assert not marks.marks().has(storage)
+
+
+def test_a_kind_of_mark_that_breaks_a_write_after_a_resize_is_not_used(monkeypatch):
+    """Copy-on-write does that in torch 2.13."""
+    resize, fill, broken = torch.UntypedStorage.resize_, torch.Tensor.fill_, []
+
+    def resize_and_break(storage, size):
+        broken.append(marks.CopyOnWrite().has(storage))
+        return resize(storage, size)
+
+    def write(tensor, value):
+        if any(broken):
+            raise RuntimeError("INTERNAL ASSERT FAILED")
+        return fill(tensor, value)
+
+    monkeypatch.setattr(marks, "Materializer", marks.Marks)
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", resize_and_break)
+    monkeypatch.setattr(torch.Tensor, "fill_", write)
+    assert type(marks.marks.__wrapped__()) is marks.Marks and any(broken)
 
 
 def test_a_torch_of_unknown_layout_is_still_right(state, monkeypatch, caplog):
