@@ -33,6 +33,7 @@ OPTIONAL = (
     "epilogue",
     "triton",
     "fuse_rows",
+    "joins",
     "replay",
 )
 # These round more than the original does, or elsewhere, so they are the first to go if an engine fails its check.

@@ -1,12 +1,16 @@
 """The Triton kernels and their passes. With no GPU they can run in Triton's interpreter."""
 
 import os
+import random
 from functools import partial
 
 import packing
 import pytest
+import rotations
 import torch
-from helpers import Function, agree, error, only, pair
+from helpers import Function, agree, error, only, pair, slow
+from more_pipelines import PIPELINES
+from rotations import interleaved, near_miss, sliced, unbound
 from torch import nn
 from torch.fx import Graph
 from torch.nn import functional as F
@@ -15,14 +19,17 @@ if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
     pytest.skip("there is no CUDA device, and TRITON_INTERPRET is not set", allow_module_level=True)
 pytest.importorskip("triton")
 
+import stepfold
 from stepfold.backends import aten
 from stepfold.backends.cuda import fusion, layers
-from stepfold.backends.cuda.kernels import attention, linear, packed
+from stepfold.backends.cuda.kernels import attention, linear, packed, rows
 from stepfold.backends.cuda.lowering import lower_to_triton
 from stepfold.graph import Spec, add_placeholder, emit, to_function
 from stepfold.graph.fp8 import FP8, to_fp8
 from stepfold.graph.layouts import LAYOUTS
+from stepfold.graph.lockstep import Each, in_lockstep, one_of
 from stepfold.graph.packed import unpack
+from stepfold.passes import Rewrites
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -40,17 +47,19 @@ def small_is_enough(monkeypatch):
 
 
 def all_agree(problem, device, candidates):
-    *others, last = (run() for name, run in candidates.items() if DEVICE == "cuda" or name.startswith(("tri", "whole")))
+    *others, last = (
+        run().clone() for name, run in candidates.items() if DEVICE == "cuda" or name.startswith(("tri", "whole"))
+    )
     assert all(error(other, last) < 2 * torch.finfo(last.dtype).eps for other in others)
     return last
 
 
-def passes(body, *shapes, dtype=torch.float32, prepare=lambda x: x, limit=None, **attributes):
+def passes(body, *shapes, dtype=torch.float32, prepare=lambda x: x, limit=None, skip=None, **attributes):
     """Compare with eager, on the kernels and not after a retreat from them. Return what the passes did."""
     module = Function(body, **attributes)
     for parameter in module.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.05)
-    fast, reference = pair(module.to(DEVICE, dtype), backend="torch", skip="reuse")
+    fast, reference = pair(module.to(DEVICE, dtype), backend="torch", skip=["reuse", *filter(None, [skip])])
     for _ in range(2):
         inputs = [prepare(noise(shape).to(dtype)) for shape in shapes]
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -88,24 +97,6 @@ def test_what_cannot_be_one_kernel_is_not():
     assert passes(body, (2, 6, 3, 5), (5,), limit=1e-4)["triton"] > 3
 
 
-def interleaved(x):
-    a, b = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
-    return torch.stack([-b, a], -1).flatten(3)
-
-
-def unbound(x):
-    a, b = x.reshape(*x.shape[:-1], 2, -1).unbind(-2)
-    return torch.cat([-b, a], -1)
-
-
-def sliced(x):
-    return torch.cat((-x[..., 8:], x[..., :8]), -1)
-
-
-def near_miss(x):
-    return torch.cat((-x[..., :8], x[..., 8:]), -1)
-
-
 @pytest.mark.parametrize(("turn", "width"), [(interleaved, 24), (unbound, 16), (sliced, 16), (near_miss, 16)])
 def test_a_rotary_embedding_joins_the_norm_before_it(turn, width):
     def body(m, x, cos, sin):
@@ -115,6 +106,97 @@ def test_a_rotary_embedding_joins_the_norm_before_it(turn, width):
 
     done = passes(body, (2, 5, 3, width), (5, width), (5, width))
     assert (done["triton"] == 1) == ("rotary" in done) == (turn is not near_miss)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the row kernels and ATen copies of the latest run of an engine."""
+    seen, launch, load = [], rows.launch, aten.load
+
+    def watched(job, artifact):
+        engine, copies = (
+            load(job, artifact),
+            [n.name for n in job.graph.nodes if n.target is torch.ops.aten.cat.default],
+        )
+        return lambda *inputs: seen.clear() or seen.extend(copies) or engine(*inputs)
+
+    monkeypatch.setattr(rows, "launch", lambda kernel, *a, **k: seen.append("rows") or launch(kernel, *a, **k))
+    monkeypatch.setattr(aten, "load", watched)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("rotate", "width"), [(rotations.written, 16), (rotations.stacked, 6), (rotations.complex_, 12)]
+)
+def test_norms_over_all_heads_and_both_rotations_are_one_kernel(rotate, width, launches):
+    def body(m, query, key):
+        query, key = (rotate(m.norm(x).unflatten(2, (3, -1)), m.cos, m.sin) for x in (query, key))
+        return query @ key.mT
+
+    parts = {"norm": nn.RMSNorm(3 * width, 1e-6), "cos": noise(5, 1, width // 2), "sin": noise(5, 1, width // 2)}
+    passes(body, *[(2, 5, 3 * width)] * 2, dtype=torch.float16, **parts)
+    assert launches == ["rows"]
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(1, ["rows"] * 2), (2, ["cat_default_2", "rows", "rows"])])
+def test_text_and_image_are_written_into_one_sequence(batch, expected, launches):
+    def body(m, text, image):
+        heads = [[layer(x).unflatten(2, (2, 8)) for x in (text, image)] for layer in m.layers]
+        query, key = (torch.cat([m.norm(x) for x in both], 1) for both in heads[:2])
+        value = torch.cat(heads[2], 1)
+        query, key = ((x * m.cos + interleaved(x) * m.sin).half() for x in (query, key))
+        return query @ key.mT @ value
+
+    parts = {"norm": nn.RMSNorm(8, 1e-6), "cos": noise(10, 1, 8), "sin": noise(10, 1, 8)}
+    layers = nn.ModuleList(nn.Linear(8, 16) for _ in range(3))
+    passes(body, (batch, 3, 8), (batch, 7, 8), dtype=torch.float16, skip="fuse_projections", layers=layers, **parts)
+    assert launches == expected
+
+
+@pytest.mark.parametrize("seed", [seed if seed < 12 else slow(seed) for seed in range(150)])
+def test_a_cat_of_any_pieces(seed):
+    choose = random.Random(seed).choice
+    shape, axis = [choose([1, 2]), choose([1, 3]), choose([8, 12, 16])], choose([0, 1, 2, -1])
+    writers = [
+        lambda m, x, layer: x * 2 + 1,
+        lambda m, x, layer: (x.mT.contiguous().mT + 1).sin(),
+        lambda m, x, layer: F.layer_norm(x, x.shape[-2:]) * 2,
+        lambda m, x, layer: layer(x),
+        lambda m, x, layer: F.gelu(layer(x), approximate="tanh"),
+        lambda m, x, layer: (lambda a, b: a * F.silu(b))(*F.linear(x, layer.weight.repeat(2, 1)).chunk(2, -1)),
+    ]
+    chosen = [choose(writers), choose([*writers, lambda m, x, layer: x]), choose(writers)][: choose([2, 3])]
+    shapes = [[choose([3, 8, 16]) if i == axis % 3 else size for i, size in enumerate(shape)] for _ in chosen]
+    after = choose([lambda x: x, lambda x: x * x.mean(-1, keepdim=True).sigmoid(), lambda x: x.flip(1) + x])
+
+    def body(m, *inputs):
+        return after(torch.cat([write(m, *pair) for write, *pair in zip(chosen, inputs, m.layers, strict=True)], axis))
+
+    layers = nn.ModuleList(nn.Linear(size[-1], size[-1], choose([True, False])) for size in shapes)
+    passes(body, *shapes, dtype=torch.float16, layers=layers)
+
+
+def test_a_cat_keeps_its_pieces_layout_and_is_apart_for_each_timestep():
+    graph, like = Graph(), Spec((1, 4, 3, 5), torch.float32, noise(1).device)
+    inputs, end = [add_placeholder(graph, f"input_{i}", like) for i in range(2)], graph.output(())
+    pieces = [emit(end, torch.ops.aten.neg.default, inputs[0], like=like), inputs[1]]
+    end.args = ((emit(end, torch.ops.aten.cat.default, pieces, 1, like=like.reshaped(1, 8, 3, 5)),),)
+    counts = (rewrites := Rewrites()).counts
+    lower_to_triton(graph, rewrites)
+    x, *others = (item[None].contiguous(memory_format=torch.channels_last) for item in noise(3, 4, 3, 5))
+    (each,) = one_of(given := in_lockstep(to_function(graph))(x, Each(others)), 0)
+    assert counts["joins"] == 1 and each.is_contiguous(memory_format=torch.channels_last)
+    assert all(torch.equal(one_of(given, i)[0], torch.cat([-x, other], 1)) for i, other in enumerate(others))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sdxl", "flux", "qwen_image", "wan_video"])
+def test_a_whole_denoiser(family):
+    (fast, call), (plain, _) = PIPELINES[family](), PIPELINES[family]()
+    denoiser = fast.unet if family == "sdxl" else fast.transformer
+    stepfold.accelerate(denoiser, backend="torch", strict=True, progress=False)
+    assert error(call(fast.to(DEVICE), 0), call(plain.to(DEVICE), 0)) < (1e-4 if DEVICE == "cpu" else 1e-2)
+    assert only(denoiser).engine_calls and only(denoiser).passes["joins" if family != "wan_video" else "rotary"]
 
 
 @pytest.mark.parametrize("size", [(5, 7), (47, 53)])

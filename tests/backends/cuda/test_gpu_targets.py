@@ -89,14 +89,14 @@ def test_norms_and_windows_compile(compiled):
         group_norm.group_affine(zeros(1, 64, side, side), 2, zeros(64), zeros(64), 1e-5, zeros(64, 1, 1))
     convolution.patches(zeros(1, 64, 8, 8), 1, 8, 8)
     x = zeros(4, 16384)
-    rows.fused(("y0 = layer_norm(x0, inside, width, 1e-5)",), x.shape, 1, [(x.shape, x.dtype)], x)
+    rows.fused(("y0 = layer_norm(x0, inside, width, 1e-5)",), x.shape, (1,), [(x.shape, x.dtype)], x)
     assert len(compiled) == 5
 
 
 @cards([89], quick=[89])
 def test_offsets_into_a_long_video_have_64_bits(compiled):
     x = torch.empty(1, 128, 33, 720, 1280, dtype=torch.bfloat16, device="meta")
-    rows.apply(("y0 = x0 / row_sum(x0, inside)",), [x], [x], x.shape, 1)
+    rows.apply(("y0 = x0 / row_sum(x0, inside)",), [x], [x], x.shape, (1,))
     products = [line for line in compiled[0].asm["ttir"].splitlines() if "arith.muli" in line]
     assert products and not any("xi32>" in line for line in products)
 

@@ -44,14 +44,15 @@ _REDUCTIONS = {
     aten.amax.default: "row_max({self}, inside)",
     aten.linalg_vector_norm.default: "tl.sqrt_rn(row_sum({self} * {self}, inside))",
 }
-_NORMS = {aten.layer_norm.default: "layer_norm", aten.rms_norm.default: "rms_norm"}
+NORMS = {aten.layer_norm.default: "layer_norm", aten.rms_norm.default: "rms_norm"}
 
 
 @dataclass
 class Formula:
     text: str  # with a field for each operand
     operands: dict[str, Any]  # nodes and numbers
-    axis: int | None = None  # along which it needs whole rows
+    axes: tuple[int, ...] = ()  # along which it needs whole rows
+    reduces: bool = False  # and longer rows would not do
 
     @property
     def inputs(self) -> list[Node]:
@@ -75,7 +76,7 @@ def formula(node: Node) -> Formula | None:
     for item in found.operands.values():
         if not (is_plain(item) and spec(item).device == spec(node).device) and not _is_number(item):
             return None
-    if found.axis is not None and not 2 <= spec(found.inputs[0]).shape[found.axis] <= MAX_WIDTH:
+    if found.axes and not 2 <= math.prod(spec(found.inputs[0]).shape[i] for i in found.axes) <= MAX_WIDTH:
         return None
     return found
 
@@ -94,11 +95,11 @@ def _look_up(node: Node) -> Formula | None:
     if node.target is turn_pairs:
         x, distance = node.args
         text = f"quarter_turn({{x}}, column, {distance}, ROWS, COLUMNS)"
-        return Formula(text, {"x": x}, last) if distance.bit_count() == 1 else None  # type: ignore[union-attr]
+        return Formula(text, {"x": x}, (last,)) if distance.bit_count() == 1 else None  # type: ignore[union-attr]
     if node.target is to_fp8:  # The product wants whole rows together.
         largest = torch.finfo(spec(node).dtype).max
         text = f"tl.clamp({{x}} / {{scale}}, {-largest}, {largest}, {_NAN})"
-        return Formula(text, dict(zip(("x", "scale"), node.args, strict=True)), last)
+        return Formula(text, dict(zip(("x", "scale"), node.args, strict=True)), (last,))
     family = getattr(node.target, "overloadpacket", None)
     if family is None:
         return None
@@ -109,12 +110,13 @@ def _look_up(node: Node) -> Formula | None:
         return Formula(_ELEMENTWISE[family], given)
     if node.target is aten.pow.Tensor_Scalar and given["exponent"] in _POWERS:
         return Formula(_POWERS[given["exponent"]], given)
-    if node.target in _NORMS and len(given["normalized_shape"]) == 1 and given["eps"] is not None:
+    if node.target in NORMS and len(given["normalized_shape"]) <= 2 and given["eps"] is not None:
         affine = " * {weight}" * (given["weight"] is not None) + " + {bias}" * (given.get("bias") is not None)
-        return Formula(f"{_NORMS[node.target]}({{input}}, inside, width, {{eps}}){affine}", given, last)
+        axes = (last - 1, last)[-len(given["normalized_shape"]) :]
+        return Formula(f"{NORMS[node.target]}({{input}}, inside, width, {{eps}}){affine}", given, axes, True)
     if node.target in _REDUCTIONS and given["keepdim"] and len(given["dim"] or ()) == 1 and last >= 0:
         axis = given["dim"][0] % (last + 1)
         # Rows must lie together in memory: along the last axis, or along a picture's channels.
         if given.get("ord", 2) == 2 and given.get("dtype") is None and (axis == last or (axis == 1 and last >= 3)):
-            return Formula(_REDUCTIONS[node.target], given, axis)
+            return Formula(_REDUCTIONS[node.target], given, (axis,), True)
     return None

@@ -4,9 +4,9 @@ import math
 
 from torch.fx import Graph
 
-from stepfold.backends.cuda import kernels, layers
+from stepfold.backends.cuda import joins, kernels, layers, regrouping
 from stepfold.backends.cuda.fusion import fuse_rows
-from stepfold.backends.cuda.rotary import find_turns
+from stepfold.backends.cuda.rotary import find_rotations, find_turns
 from stepfold.graph import spec
 from stepfold.passes import Rewrites
 from stepfold.passes.dependence import frontier, is_computed, weights_only
@@ -28,8 +28,16 @@ def lower_to_triton(graph: Graph, rewrites: Rewrites) -> None:
     rewrites.apply("epilogue", layers.lower_activations, graph)
     rewrites.apply("norms", layers.lower_group_norms, graph)
     rewrites.apply("attention", layers.lower_attention, graph, "prune_keys" not in rewrites.skip)
-    rewrites.apply("rotary", find_turns, graph)
-    rewrites.apply("fuse_rows", fuse_rows, graph)
+    rewrites.apply("joins", joins.cancel_splits, graph)
+    if "fuse_rows" not in rewrites.skip:
+        rewrites.apply("rotary", find_turns, graph)
+        rewrites.apply("rotary", find_rotations, graph)
+        rewrites.apply("regroup", regrouping.split_heads_before_norms, graph)
+        rewrites.apply("regroup", regrouping.work_before_joins, graph)
+        rewrites.apply("regroup", regrouping.repeat_widenings, graph)
+        rewrites.apply("regroup", regrouping.delay_joins, graph)
+        rewrites.apply("fuse_rows", fuse_rows, graph)
+    rewrites.apply("joins", joins.write_in_place, graph)
     rewrites.counts["triton"] = sum(node.target.__module__.startswith(kernels.__name__) for node in operations(graph))
 
 

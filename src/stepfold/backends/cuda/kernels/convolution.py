@@ -67,5 +67,5 @@ def convolve_doubled(x: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
 def _interleave(body: rows.Body, *inputs: Tensor) -> Tensor:
     batch, channels, height, _, width, _ = inputs[0].shape
     result = inputs[0].new_empty(batch, height, 2, width, 2, channels).permute(0, 5, 1, 2, 3, 4)
-    rows.apply(body, inputs, [result], result.shape, None)
+    rows.apply(body, inputs, [result], result.shape)
     return result.view(batch, channels, 2 * height, 2 * width)

@@ -14,6 +14,7 @@ from stepfold.backends.cuda.choice import fastest
 from stepfold.backends.cuda.kernels import rows
 from stepfold.backends.cuda.kernels.functions import finish
 from stepfold.backends.cuda.kernels.launch import aligned, by_rows, launch, pointer
+from stepfold.backends.cuda.kernels.places import Place
 
 # Rows, columns, warps, stages, and whether a program stays on its multiprocessor from tile to tile. Two programs of the
 # second kind share a multiprocessor, so that one's activation overlaps the other's products.
@@ -23,20 +24,30 @@ _DEPTH = 64
 
 
 @by_rows
-def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
+def activated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None, place: Place | None = None
+) -> Tensor:
     """Graph operation: a layer and its activation. If `gate` is 0 or 1, that half is activated and gates the other."""
     flat, bias = x.reshape(-1, x.shape[-1]), bias if bias is None else bias.contiguous()
-    layer = aligned(flat), aligned(weight), bias, kind, gate
+    out = place.matrix(len(weight) // (1 if gate is None else 2), gaps=True) if place else None
+    layer = aligned(flat), aligned(weight), bias, kind, gate, out
     candidates = {"cublas": partial(_apart, *layer)}
-    if kind in ("gelu_tanh", "relu") and gate is None and bias is not None:
+    if kind in ("gelu_tanh", "relu") and gate is None and bias is not None and (out is None or out.is_contiguous()):
         candidates["cublas epilogue"] = partial(
-            torch._addmm_activation, bias, flat, weight.t(), use_gelu=kind != "relu"
+            torch._addmm_activation, bias, flat, weight.t(), use_gelu=kind != "relu", out=out
         )
     for tile in _LARGE_TILES if len(flat) > 256 else _SMALL_TILES:
         if _bytes_staged(*tile) <= _shared_bytes(x.device):
             candidates[f"triton {tile}"] = partial(_together, *layer, *tile)
     problem = flat.shape, weight.shape, x.dtype, bias is None, kind, gate
     return fastest(problem, x.device, candidates).unflatten(0, x.shape[:-1])
+
+
+def placed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, place: Place) -> Tensor:
+    """Graph operation: a plain layer. cuBLAS adds a bias in the same kernel only if the result has no gaps."""
+    flat, out = x.reshape(-1, x.shape[-1]), place.matrix(len(weight), gaps=False)
+    product = torch.mm if bias is None else partial(torch.addmm, bias)
+    return product(flat, weight.t(), out=out).unflatten(0, x.shape[:-1])
 
 
 @by_rows
@@ -68,21 +79,23 @@ def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> T
 def summed(pieces: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     terms = [*pieces, *([] if bias is None else [bias])]
     line = "y0 = " + " + ".join(f"x{i}" for i in range(len(terms)))
-    return rows.fused((line,), terms[0].shape, None, [(terms[0].shape, dtype)], *terms)[0]
+    return rows.fused((line,), terms[0].shape, (), [(terms[0].shape, dtype)], *terms)[0]
 
 
-def _apart(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None) -> Tensor:
+def _apart(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None, out: Tensor | None) -> Tensor:
     pieces = torch.nn.functional.linear(x, weight, bias).chunk(1 if gate is None else 2, 1)
     line = f"y0 = activate(x{gate or 0}, {kind!r})" + ("" if gate is None else f" * x{1 - gate}")
-    return rows.fused((line,), pieces[0].shape, None, [(pieces[0].shape, x.dtype)], *pieces)[0]
+    result = x.new_empty(pieces[0].shape) if out is None else out
+    rows.apply((line,), pieces, [result], result.shape)
+    return result
 
 
 def _together(
-    x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, gate: int | None, out: Tensor | None,
     height: int, width: int, warps: int, stages: int, stays: bool,
 ) -> Tensor:  # fmt: skip
     halves = 1 if gate is None else 2
-    result, width = x.new_empty(len(x), len(weight) // halves), width // halves
+    result, width = x.new_empty(len(x), len(weight) // halves) if out is None else out, width // halves
     blocks = (x, [height, _DEPTH]), (weight, [width, _DEPTH]), (result, [height, width])
     tensors = [TensorDescriptor(pointer(item), list(item.shape), list(item.stride()), block) for item, block in blocks]
     programs = triton.cdiv(len(x), height) * triton.cdiv(result.shape[1], width)

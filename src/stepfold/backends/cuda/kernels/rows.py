@@ -1,11 +1,12 @@
-"""Elementwise work, with any reductions along one axis, as a single kernel.
+"""Elementwise work, with any reductions along rows, as a single kernel.
 
 A body is lines of Triton that compute `y0`, `y1`, ... from `x0`, `x1`, ... on single-precision tiles. It may call
 what `functions` has. The loads and stores round it are written here, for the layout that the tensors turn out to have.
+A row lies along `axes`: none, one, or two neighbours such as heads and their width.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -25,22 +26,29 @@ _VECTOR = 8
 
 
 def fused(
-    body: Body, shape: Sizes, axis: int | None, results: Sequence[tuple[Sizes, torch.dtype]], *inputs: Tensor
-) -> list[Tensor]:
-    """Graph operation: run a body over `shape`. Results are laid out like the largest input, with `axis` innermost."""
+    body: Body, shape: Sizes, axes: Sizes, results: Sequence[tuple[Sizes, torch.dtype]], *inputs: Tensor,
+    places: Mapping[int, Callable[[Sequence[int]], Tensor]] | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """Graph operation: run a body over `shape`. Results are laid out like the largest input, with `axes` innermost.
+
+    A result that has a place goes into the tensor that this gives, when told that order of dimensions.
+    """
     lead = max(inputs, key=Tensor.numel).expand(shape).stride()
     order = sorted(range(len(shape)), key=lambda i: -lead[i]) if _is_spread(shape, lead) else range(len(shape))
-    order = sorted(order, key=lambda i: i == axis)
-    outputs = [torch.empty_permuted(size, order, dtype=dtype, device=inputs[0].device) for size, dtype in results]
-    apply(body, inputs, outputs, shape, axis)
+    order, device = [*(i for i in order if i not in axes), *axes], inputs[0].device
+    outputs = [
+        places[i](order) if places and i in places else torch.empty_permuted(size, order, dtype=dtype, device=device)
+        for i, (size, dtype) in enumerate(results)
+    ]
+    apply(body, inputs, outputs, shape, axes)
     return outputs
 
 
-def apply(body: Body, inputs: Sequence[Tensor], outputs: Sequence[Tensor], shape: Sizes, axis: int | None) -> None:
-    """Fill the outputs. Each has the whole shape, or a size of 1 along `axis`."""
+def apply(body: Body, inputs: Sequence[Tensor], outputs: Sequence[Tensor], shape: Sizes, axes: Sizes = ()) -> None:
+    """Fill the outputs. Each has the whole shape, or a size of 1 along `axes`."""
     tensors = [*inputs, *outputs]
     strides = tuple(tensor.expand(shape).stride() for tensor in tensors)
-    kernel, programs, numbers, warps = _prepare(tuple(body), len(inputs), tuple(shape), strides, axis)
+    kernel, programs, numbers, warps = _prepare(tuple(body), len(inputs), tuple(shape), strides, tuple(axes))
     launch(kernel, (programs,), *tensors, *numbers, num_warps=warps)
 
 
@@ -54,29 +62,30 @@ class _Dimension:
     strides: Sizes  # one for each tensor
 
 
-def _dimensions(shape: Sizes, strides: Sequence[Sizes], axis: int | None) -> list[_Dimension]:
-    """Order the dimensions as the last output lies in memory, and join those that every tensor walks as one."""
-    order = sorted((i for i, size in enumerate(shape) if size > 1 and i != axis), key=lambda i: -strides[-1][i])
+def _dimensions(shape: Sizes, strides: Sequence[Sizes], order: Sequence[int]) -> list[_Dimension]:
+    """Join the neighbours that every tensor walks as one."""
     joined: list[_Dimension] = []
-    for i in order:
+    for i in (i for i in order if shape[i] > 1):
         inner = _Dimension(shape[i], tuple(item[i] for item in strides))
         if joined and joined[-1].strides == tuple(stride * inner.size for stride in inner.strides):
             inner.size *= joined.pop().size
         joined.append(inner)
-    if axis is not None:
-        joined.append(_Dimension(shape[axis], tuple(item[axis] for item in strides)))
-    return joined or [_Dimension(1, (1,) * len(strides))]
+    return joined
 
 
 @lru_cache(4096)
 def _prepare(
-    body: Body, inputs: int, shape: Sizes, strides: tuple[Sizes, ...], axis: int | None
+    body: Body, inputs: int, shape: Sizes, strides: tuple[Sizes, ...], axes: Sizes
 ) -> tuple[Any, int, Sizes, int]:
     """Return the kernel, its number of programs, its integer arguments and its number of warps."""
-    *outer, inner = _dimensions(shape, strides, axis)
-    height = math.prod(dimension.size for dimension in outer)
-    columns = triton.next_power_of_2(inner.size)
-    if axis is None:
+    # Programs go through the last output as it lies in memory.
+    order = sorted((i for i in range(len(shape)) if i not in axes), key=lambda i: -strides[-1][i])
+    outer = _dimensions(shape, strides, order)
+    along = _dimensions(shape, strides, axes) or [outer.pop() if outer else _Dimension(1, (1,) * len(strides))]
+    inner = along[-1]
+    height, width = (math.prod(dimension.size for dimension in group) for group in (outer, along))
+    columns = triton.next_power_of_2(width)
+    if not axes:
         columns = min(columns, 64) if outer else _TILE
     rows = max(1, _TILE // columns)
     reach = max(sum(map(math.prod, zip(shape, item, strict=True))) for item in strides)
@@ -91,11 +100,11 @@ def _prepare(
     lines = [
         f"ROWS: tl.constexpr = {rows}",
         f"COLUMNS: tl.constexpr = {columns}",
-        f"width = {number(inner.size, vector=True)}",
+        f"width = {number(width, vector=True)}",
         f"program = tl.program_id(0){wide}",
-        f"across = {'tl.cdiv(width, COLUMNS)' if axis is None else 1}",
+        f"across = {1 if axes else 'tl.cdiv(width, COLUMNS)'}",
         "row = program // across * ROWS + tl.arange(0, ROWS)[:, None]",
-        f"column = {'program % across * COLUMNS + ' * (axis is None)}tl.arange(0, COLUMNS)[None, :]{wide}",
+        f"column = {'program % across * COLUMNS + ' * (not axes)}tl.arange(0, COLUMNS)[None, :]{wide}",
         f"present = row < {number(height)}",
         "inside = column < width",
         "i0 = row",
@@ -107,11 +116,16 @@ def _prepare(
     stores = []
     for k, step in enumerate(inner.strides):
         terms = [f"i{i} * {number(item.strides[k], step == 1)}" for i, item in enumerate(outer) if item.strides[k]]
-        if not terms and (k >= inputs or not step):
+        within = {"column": step}
+        if len(along) > 1 and along[0].strides[k] != step * inner.size:
+            within = {f"column // {inner.size}": along[0].strides[k], f"column % {inner.size}": step}
+        within = {index: stride for index, stride in within.items() if stride}
+        if not terms and (k >= inputs or not within):
             terms = ["0 * row"]
-        mask = " & ".join(["present"] * bool(terms) + ["inside"] * bool(step))
-        if step:
-            terms.append("column" if step == 1 else f"column * {number(step)}")
+        mask = " & ".join(["present"] * bool(terms) + ["inside"] * bool(within))
+        terms += [
+            index if stride == 1 else f"{index} * {number(stride, step == 1)}" for index, stride in within.items()
+        ]
         place = " + ".join([f"p{k}", *terms])
         if k < inputs:
             lines.append(f"x{k} = tl.load({place}, {mask}).to(tl.float32)")
@@ -120,5 +134,5 @@ def _prepare(
     kernel = define(
         "rows", (*(f"p{k}" for k in range(len(strides))), *numbers), (*lines, *body, *stores), tuple(numbers)
     )
-    programs = triton.cdiv(height, rows) * triton.cdiv(inner.size, columns)
+    programs = triton.cdiv(height, rows) * triton.cdiv(width, columns)
     return kernel, programs, tuple(numbers.values()), min(16, max(4, columns // 512))
