@@ -31,6 +31,16 @@ def test_the_count_of_fetched_bytes(capsys, monkeypatch):
     assert len(rows) == 8 and 0 < int(rows[3][3]) < int(rows[0][3])
 
 
+@pytest.mark.parametrize("peer", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_count_of_launches(peer, capsys):
+    pytest.importorskip("triton")
+    from benchmarks.launches.__main__ import main
+
+    main(["wan", "--blocks", "1", "--peers", peer, "stepfold"])
+    other, ours, _ = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    assert other[1].lower() == peer and 0 < float(ours[4]) < float(other[4])
+
+
 def test_the_hardware_list_keeps_each_result_and_goes_on_after_a_failure(tmp_path, monkeypatch, capsys):
     pieces = {"hangs": "-c 'print(1 + 1); import time; time.sleep(600)'", "fails": "-c 1/0", "works": "-c 'print(7)'"}
     monkeypatch.setattr(hardware, "PIECES", pieces)

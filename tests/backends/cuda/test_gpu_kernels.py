@@ -9,7 +9,6 @@ import pytest
 import rotations
 import torch
 from helpers import Function, agree, error, only, pair, slow
-from more_pipelines import PIPELINES
 from rotations import interleaved, near_miss, sliced, unbound
 from torch import nn
 from torch.fx import Graph
@@ -190,13 +189,30 @@ def test_a_cat_keeps_its_pieces_layout_and_is_apart_for_each_timestep():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["sdxl", "flux", "qwen_image", "wan_video"])
+@pytest.mark.parametrize("family", ["sdxl", "flux", "wan_video"])
 def test_a_whole_denoiser(family):
+    from more_pipelines import PIPELINES
+
     (fast, call), (plain, _) = PIPELINES[family](), PIPELINES[family]()
     denoiser = fast.unet if family == "sdxl" else fast.transformer
     stepfold.accelerate(denoiser, backend="torch", strict=True, progress=False)
     assert error(call(fast.to(DEVICE), 0), call(plain.to(DEVICE), 0)) < (1e-4 if DEVICE == "cpu" else 1e-2)
     assert only(denoiser).engine_calls and only(denoiser).passes["joins" if family != "wan_video" else "rotary"]
+
+
+@pytest.mark.slow
+def test_qwen_image():
+    import diffusers
+
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 8, "axes_dims_rope": (8, 4, 4)}
+    model = diffusers.QwenImageTransformer2DModel(num_layers=2, **sizes)
+
+    def body(m, x, prompt, time):
+        return m.model(x, prompt, timestep=time, img_shapes=[[(1, 3, 4)]]).sample
+
+    model(noise(1, 12, 64).cpu(), noise(1, 5, 8).cpu(), timestep=torch.ones(1), img_shapes=[[(1, 3, 4)]])
+    done = passes(body, (1, 12, 64), (1, 5, 8), (1,), prepare=lambda x: x / 100, limit=1e-4, model=model)
+    assert done["rotary"] >= 7 and done["joins"] >= 4
 
 
 @pytest.mark.parametrize("size", [(5, 7), (47, 53)])

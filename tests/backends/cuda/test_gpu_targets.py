@@ -1,6 +1,7 @@
 """Without a GPU: every kernel compiles for each generation of card and fits its shared memory, and its numbers hold."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -18,9 +19,10 @@ from torch.fx import Graph
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from benchmarks.launches import engine, steps
 from stepfold.backends import aten, cuda
 from stepfold.backends.cuda.kernels import attention, convolution, group_norm, linear, packed, rows
-from stepfold.graph import Spec, add_placeholder, emit
+from stepfold.graph import Spec, add_placeholder, emit, to_function
 from stepfold.graph.layouts import LAYOUTS
 from stepfold.graph.packed import unpack
 from stepfold.passes import Rewrites
@@ -46,7 +48,8 @@ def compiled(request, monkeypatch):
         assert made[-1].metadata.shared <= shared
 
     def run_each(problem, device, candidates):
-        return [run() for name, run in candidates.items() if name.startswith("triton")][-1]
+        own = [run for name, run in candidates.items() if name.startswith("triton")]
+        return [run() for run in own or list(candidates.values())[:1]][-1]
 
     monkeypatch.setattr(driver, "_active", card)
     monkeypatch.setattr(linear, "_shared_bytes", lambda device: shared)
@@ -99,6 +102,26 @@ def test_offsets_into_a_long_video_have_64_bits(compiled):
     rows.apply(("y0 = x0 / row_sum(x0, inside)",), [x], [x], x.shape, (1,))
     products = [line for line in compiled[0].asm["ttir"].splitlines() if "arith.muli" in line]
     assert products and not any("xi32>" in line for line in products)
+
+
+@cards(AMPERE_ON, quick=[90])
+def test_a_row_of_heads_is_read_in_vectors_at_64_bit_offsets(compiled):
+    x = torch.empty(2, 75600, 3, 40, 128, dtype=torch.bfloat16, device="meta")[:, :, 0]
+    table = torch.empty(75600, 1, 128, device="meta")
+    body = ("y0 = quarter_turn(rms_norm(x0, inside, width, 1e-6), column, 1, ROWS, COLUMNS) * x1",)
+    rows.fused(body, x.shape, (2, 3), [(x.shape, x.dtype)], x, table)
+    assert not any("arith.muli" in line and "xi32>" in line for line in compiled[0].asm["ttir"].splitlines())
+    accesses = re.findall(r"(?:ld|st)\.global\S*", compiled[0].asm["ptx"])
+    assert accesses and all(".v4." in access for access in accesses)
+
+
+@cards(AMPERE_ON)
+@pytest.mark.parametrize("name", steps.STEPS)
+def test_each_kernel_of_a_real_step_compiles(name, compiled):
+    graph, constants = engine.lower(steps.create(name, 2, "meta"))
+    with torch.inference_mode():
+        to_function(graph)(*engine.arguments(graph, constants))
+    assert len(compiled) > 10
 
 
 @cards(SHARED_KIB)
