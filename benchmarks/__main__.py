@@ -32,7 +32,8 @@ def main(argv: list[str] | None = None) -> int:
     together = arguments.together and race_together(workloads, lineups, arguments.rounds, arguments.together)
     try:
         for workload, (entries, flops) in zip(workloads, together or races, strict=True):
-            record["races"].append(results.summarise(workload, entries, flops, record["machine"]["peak_gflops"]))
+            peak = record["machine"]["peak_gflops"]
+            record["races"].append(results.summarise(workload, entries, flops, peak, arguments.floor))
             print(results.format_race(record["races"][-1]), flush=True)
             if arguments.json:
                 arguments.json.write_text(json.dumps(record, indent=2) + "\n")
@@ -66,7 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=_positive, default=1)
     add("--steps", type=_positive, help="default: a policy's own number, otherwise 20")
     add("--rounds", type=_positive, default=5)
-    add("--peers", help=f"who races beside eager: comma-separated KIND[:KEY=VALUE]..., of {', '.join(KINDS)}")
+    add(
+        "--peers",
+        help=f"who races beside eager: comma-separated KIND[:KEY=VALUE]..., of {', '.join(KINDS)}. "
+        "Each takes sampler=unipc|dpm++ and steps=N",
+    )
+    add("--floor", type=float, default=30, metavar="DB", help="count the lossy samples with this PSNR (default: 30)")
     add("--together", type=_positive, metavar="SECONDS", help="set all contenders up at once, for at most this long")
     add("--ablate", action="store_true", help="also race stepfold without each of its optional passes")
     add("--latent", action="store_true", help="stop text-to-image requests before the VAE")

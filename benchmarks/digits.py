@@ -4,6 +4,7 @@ The digits are the UCI "Optical Recognition of Handwritten Digits" set, by E. Al
 """
 
 import sys
+from typing import Any
 
 import diffusers
 import torch
@@ -21,6 +22,7 @@ class Digits(nn.Module):
 
     def __init__(self, heads: int = 3, layers: int = 6) -> None:
         super().__init__()
+        self.scheduler: Any = None  # a diffusers solver, to take the place of Euler's steps
         self.prompts = nn.Embedding(CLASSES + 1, _TOKENS * 64 * heads)
         self.transformer = diffusers.PixArtTransformer2DModel(
             num_attention_heads=heads,
@@ -38,12 +40,15 @@ class Digits(nn.Module):
         return self.transformer(x, prompts, _TIME_SCALE * time, return_dict=False)[0]
 
     def sample(self, noise: Tensor, labels: Tensor, steps: int) -> Tensor:
-        """Take guided Euler steps from (batch, 1, SIZE, SIZE) noise to pictures in [0, 1]."""
+        """Take guided steps from (batch, 1, SIZE, SIZE) noise to pictures in [0, 1]."""
         x, labels = noise, torch.cat([torch.full_like(labels, CLASSES), labels])
+        if solver := self.scheduler:
+            solver.set_timesteps(steps)
         for step in range(steps):
-            time = torch.full(labels.shape, 1 - step / steps, device=x.device)
+            time = torch.full(labels.shape, float(solver.sigmas[step]) if solver else 1 - step / steps, device=x.device)
             empty, prompted = self.velocity(torch.cat([x, x]), time, labels).chunk(2)
-            x = x - torch.lerp(empty, prompted, GUIDANCE) / steps
+            velocity = torch.lerp(empty, prompted, GUIDANCE)
+            x = solver.step(velocity, solver.timesteps[step], x).prev_sample if solver else x - velocity / steps
         return (x / 2 + 0.5).clamp(0, 1)
 
 

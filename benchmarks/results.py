@@ -28,8 +28,9 @@ COLUMNS = {
 }
 
 
-def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops: float) -> dict[str, Any]:
-    rows = [_row(entry, entries[0], flops / (1e9 * peak_gflops)) for entry in entries]
+def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops: float, floor: float) -> dict[str, Any]:
+    """A lossy contender's samples are counted against its own `min_psnr`, or else against `floor`."""
+    rows = [_row(entry, entries[0], flops / (1e9 * peak_gflops), floor) for entry in entries]
     finished = [row for row in rows if "median_ms" in row]
     for row in finished:
         row["narrower"] = BITS[row.setdefault("precision", workload.settings.dtype)] < BITS[workload.settings.dtype]
@@ -37,7 +38,8 @@ def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops:
         if exact and not row["error"] < WRONG:
             row["failure"] = "its output differs from eager's"
     peers = sorted(
-        (row for row in finished if row["kind"] in BASELINES and not row["failure"]), key=itemgetter("median_ms")
+        (row for row in finished if row["kind"] in BASELINES and not (row["failure"] or row["lossy"])),
+        key=itemgetter("median_ms"),
     )
     fastest, of_all = next((row for row in peers if not row["narrower"]), rows[0]), next(iter(peers), rows[0])
     for row in finished:
@@ -58,19 +60,22 @@ def summarise(workload: Workload, entries: list[Entry], flops: int, peak_gflops:
     }
 
 
-def _row(entry: Entry, eager: Entry, seconds_at_peak: float) -> dict[str, Any]:
+def _row(entry: Entry, eager: Entry, seconds_at_peak: float, floor: float) -> dict[str, Any]:
     row = {"name": entry.contender.name, "kind": entry.contender.kind, "heat": entry.heat, "failure": entry.failure}
     if entry.failure or eager.failure or entry.set_up is None:
         return row
     errors, psnrs = zip(*map(_compare, entry.outputs, eager.outputs), strict=True)
     psnrs = [float(psnr) for each in psnrs for psnr in each]
-    psnr, floor = min(psnrs), entry.contender.options.get("min_psnr")
+    psnr, floor = min(psnrs), entry.contender.options.get("min_psnr") or floor
     if entry.contender.is_lossy:
-        kept = f", {sum(item >= floor for item in psnrs)} of {len(psnrs)} at or above the floor" if floor else ""
+        kept = f", {sum(item >= floor for item in psnrs)} of {len(psnrs)} at or above {floor:g} dB"
         row |= {"psnrs_db": [min(item, 999.0) for item in psnrs], "note": f"median {median(psnrs):.1f} dB{kept}"}
     return {
         **row,
         "lossy": entry.contender.is_lossy,
+        "sampler": entry.contender.sampler,
+        "steps": entry.contender.steps,
+        "min_psnr": entry.contender.options.get("min_psnr"),
         "median_ms": 1000 * median(entry.seconds),
         "rounds_ms": [1000 * seconds for seconds in entry.seconds],
         "error": float(np.max(errors)),
@@ -80,6 +85,7 @@ def _row(entry: Entry, eager: Entry, seconds_at_peak: float) -> dict[str, Any]:
         "gpu_mib": entry.device_bytes and entry.device_bytes / 2**20,
         "peak_share": seconds_at_peak / median(entry.seconds),
         **entry.set_up.details,
+        "note": "; ".join(filter(None, [row.get("note"), entry.set_up.details.get("note")])),
     }
 
 

@@ -2,11 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 from diffusers.hooks.group_offloading import ModuleGroup
 
-from benchmarks import hardware, series, traffic
+from benchmarks import hardware, results, series, traffic
 from benchmarks.__main__ import main
+from benchmarks.contenders import Contender
+from benchmarks.race import Entry
+from benchmarks.settings import Settings
+from benchmarks.worker import Runner, SetUp
+from benchmarks.workloads import WORKLOADS
 
 
 def test_a_race_of_tiny_models(tmp_path):
@@ -14,6 +20,48 @@ def test_a_race_of_tiny_models(tmp_path):
     assert main([*arguments, "--json", str(tmp_path / "race.json")]) == 0
     (race,) = json.loads((tmp_path / "race.json").read_text())["races"]
     assert [row["kind"] for row in race["contenders"] if not row["failure"]] == ["eager", "stepfold"]
+
+
+@pytest.mark.parametrize("solver", ["unipc", "dpm++"])
+@pytest.mark.parametrize(
+    "name", ["ddpm", "dit", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd15", "sd3", "flux"))]
+)
+def test_a_solver_takes_its_own_steps_from_the_same_noise(name, solver):
+    settings = Settings(size=16, steps=6, smoke=True, cold=True, latent=True)
+    runner = Runner(WORKLOADS[name](settings), Contender.parse(f"eager:sampler={solver}:steps=4"))
+    if name == "ddpm":  # Only DDIM clips, which random weights would make the larger difference.
+        runner.model.scheduler.register_to_config(clip_sample=False)
+    (_, full), (_, other) = runner.request(0), runner.request(1)
+    runner.set_up()
+    _, output = runner.request(0)
+    assert len(runner.model.scheduler.timesteps) == 4
+    assert 0 < np.linalg.norm(output - full) < np.linalg.norm(output - other) / 2
+
+
+def test_fewer_steps_are_lossy_set_no_baseline_and_have_their_own_curves():
+    def entry(name, seconds, *errors):
+        set_up = SetUp(0, 0, 0, {"note": "export reused"})
+        return Entry(Contender.parse(name), 1, set_up, [seconds], [0.5 + np.array(errors)[:, None]])
+
+    entries = [entry("eager", 8, 0, 0), entry("openvino", 4, 0, 0), entry("stepfold:min_psnr=45", 2, 0.01, 0.01)]
+    entries += [entry(f"openvino:{options}", 1, 0.01, 0.1) for options in ("sampler=unipc:steps=5", "steps=5")]
+    race = results.summarise(WORKLOADS["ddpm"](Settings()), entries, 1, 1, floor=30)
+    plan, solver, _ = race["contenders"][2:]
+    assert race["baseline"] == race["baseline_at_any_precision"] == "openvino"
+    assert (solver["failure"], solver["speed"]) == (None, 4) and "0 of 2 at or above 45 dB" in plan["note"]
+    assert solver["note"] == "median 30.0 dB, 1 of 2 at or above 30 dB; export reused"
+
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    from benchmarks.curves import draw
+
+    draw(axes, race, own=False)
+    assert [line.get_label() for line in axes.lines] == ["stepfold", "UniPC on OpenVINO", "fewer steps on OpenVINO"]
+
+
+@pytest.mark.parametrize("option", ["sampler=euler", "steps=0", "steps=2.5"])
+def test_a_bad_solver_option_is_refused(option):
+    with pytest.raises(ValueError, match=option):
+        Contender.parse(f"eager:{option}")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.solvers import SOLVERS
 from benchmarks.workloads import Workload
 from benchmarks.workloads.lerobot import Chunk
 from benchmarks.workloads.packed import PackedFlux
@@ -22,20 +23,31 @@ class Contender:
     name: str
     kind: str
     options: dict[str, Any]
+    sampler: str | None = None
+    steps: int | None = None
 
     @classmethod
     def parse(cls, name: str) -> "Contender":
-        """Read `KIND[:KEY=VALUE]...`. A value is JSON where it can be, and a string otherwise."""
+        """Read `KIND[:KEY=VALUE]...`. A value is JSON where it can be, and a string otherwise.
+
+        Every kind takes `sampler` and `steps`, in place of the race's own.
+        """
         kind, *pairs = name.split(":")
         if kind not in KINDS:
             raise ValueError(f"unknown contender {kind!r}; choose from {', '.join(KINDS)}")
         if not all("=" in pair for pair in pairs):
             raise ValueError(f"{name!r}: write options as {kind}:KEY=VALUE")
-        return cls(name, kind, {key: _value(text) for key, text in (pair.split("=", 1) for pair in pairs)})
+        options = {key: _value(text) for key, text in (pair.split("=", 1) for pair in pairs)}
+        sampler, steps = options.pop("sampler", None), options.pop("steps", None)
+        if sampler not in (None, *SOLVERS):
+            raise ValueError(f"{name!r}: choose a sampler from {', '.join(SOLVERS)}")
+        if steps is not None and not (type(steps) is int and steps > 0):
+            raise ValueError(f"{name!r}: steps must be a whole number, at least 1")
+        return cls(name, kind, options, sampler, steps)
 
     @property
     def is_lossy(self) -> bool:
-        return self.kind in CACHES or "min_psnr" in self.options
+        return self.kind in CACHES or "min_psnr" in self.options or bool(self.sampler or self.steps)
 
     @property
     def environment(self) -> dict[str, str]:
@@ -46,10 +58,13 @@ class Contender:
         return NO_TELEMETRY | ({"OMP_WAIT_POLICY": "PASSIVE"} if glue_only else {})
 
     def set_up(self, workload: Workload, model: Any) -> dict[str, Any]:
-        """Change `model` in place and warm it up. Return JSON data; its `note` goes in the table.
+        """Change `model` and `workload` in place and warm it up. Return JSON data; its `note` goes in the table.
 
         So does its `precision`: the type that its products run in, where that may not be the race's.
         """
+        if self.sampler:
+            workload.use_solver(model, self.sampler)
+        workload.steps = self.steps or workload.steps
         details: dict[str, Any] = import_module(f"{__name__}.{self.kind}").set_up(workload, model, **self.options)
         return details
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.settings import Settings
+from benchmarks.solvers import create_solver
 
 PROMPT_TOKENS = 20  # including the two that mark the start and the end
 
@@ -26,6 +27,7 @@ class Workload(ABC):
     loop_names: ClassVar[tuple[str, ...]] = ()  # other stages, of which one holds the whole sampling loop
     keeps_results: ClassVar[bool] = False  # a stage's results stay in use, as in a key-value cache
     warm_up_steps: ClassVar[int | None] = 2  # None for all of them
+    solver_settings: ClassVar[dict[str, dict[str, Any]]] = {}  # by solver, those that come closest to the full request
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -52,7 +54,9 @@ class Workload(ABC):
         torch.manual_seed(0)
         with torch.device(self.settings.device if self.random_weights else "cpu"):
             model = self.create()
-        if self.settings.on_cuda and hasattr(model, "scheduler"):  # Users' schedulers keep their tables on the host.
+        if self.settings.on_cuda and getattr(
+            model, "scheduler", None
+        ):  # Users' schedulers keep their tables on the host.
             model.scheduler = type(model.scheduler).from_config(model.scheduler.config)
         for module in components(model):
             if self.random_weights:
@@ -74,6 +78,12 @@ class Workload(ABC):
         if lora is not None:
             model.unload_lora_weights()
             model.load_lora_weights(_random_lora(model.unet, lora), adapter_name=f"style_{lora}")
+
+    def use_solver(self, model: Any, name: str) -> None:
+        """Have later requests sample with one of `SOLVERS`, from the same noise."""
+        if not hasattr(model, "scheduler"):
+            raise ValueError(f"{self.name} has no scheduler for {name} to replace")
+        model.scheduler = create_solver(name, model.scheduler, **self.solver_settings.get(name, {}))
 
     def stages(self, model: Any, whole: bool = False) -> Iterator[tuple[str, nn.Module, str]]:
         """Yield the name, module and method of each stage that a peer should replace."""

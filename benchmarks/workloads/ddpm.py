@@ -1,11 +1,14 @@
 """Unconditional sampling with trained weights."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
 
 from benchmarks.workloads.base import Workload
+
+# At 10 steps, these come 3 to 4 dB closer to 50 DDIM steps than the pipeline's own configuration does.
+_SOLVER = {"solver_order": 3, "timestep_spacing": "leading", "steps_offset": 15, "final_sigmas_type": "sigma_min"}
 
 
 class Ddpm(Workload):
@@ -15,6 +18,7 @@ class Ddpm(Workload):
     default_size = 32
     suits_ncnn = True
     stage_names = ("unet",)
+    solver_settings: ClassVar = {"unipc": _SOLVER | {"disable_corrector": [0]}, "dpm++": _SOLVER}
 
     @property
     def random_weights(self) -> bool:
@@ -28,6 +32,11 @@ class Ddpm(Workload):
             pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
         pipe.unet.register_to_config(sample_size=self.size)
         return pipe
+
+    def use_solver(self, model: Any, name: str) -> None:
+        super().use_solver(model, name)
+        step = model.scheduler.step
+        model.scheduler.step = lambda *args, **_: step(*args)  # The pipeline passes options that only DDIM has.
 
     def run(self, model: Any, generator: torch.Generator, steps: int) -> torch.Tensor:
         return model(self.settings.batch, generator, num_inference_steps=steps, output_type="pt").images
