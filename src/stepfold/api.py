@@ -104,7 +104,7 @@ def warmup(
     error, psnr, note = warm_up(stages, run)
     if min_psnr is not None:
         goal = planning.Goal(min_psnr, search_seconds or planning.DEFAULT_SECONDS, allowed)
-        lossy_error = planning.plan(stages(), run, goal, psnr)
+        lossy_error = planning.plan(target, stages(), run, goal, psnr)
         if (found := planning.current(stages())) and found.worst_psnr is not None:
             error, psnr = lossy_error, found.worst_psnr
     return replace(report(target), error=error, psnr=psnr, note=note)

@@ -53,10 +53,12 @@ class LossyReport:
     seconds: float = 0.0  # that the search took
     from_store: bool = False
     reason: str | None = None  # why the exact plan is running
+    advice: str | None = None  # how fewer steps would do better
 
     def __str__(self) -> str:
+        advice = [f"Take fewer steps instead: {self.advice}"] if self.advice else []
         if not self.methods:
-            return f"The exact plan stays, with a floor of {self.min_psnr:g} dB: {self.reason}"
+            return "\n".join([f"The exact plan stays, with a floor of {self.min_psnr:g} dB: {self.reason}", *advice])
         lines = [
             f"Lossy plan for a floor of {self.min_psnr:g} dB: {self.speedup:.2f}x the exact plan; median "
             f"{self.median_psnr:.1f} dB and worst {self.worst_psnr:.1f} dB in {self.samples} samples, "
@@ -65,7 +67,7 @@ class LossyReport:
         for name, methods in self.methods.items():
             uses = ", ".join(f"{method} on {count} {_unit(method)}" for method, count in methods.items())
             lines.append(f"  {name}: {uses} {self.schedules.get(name, '')}".rstrip())
-        return "\n".join([*lines, *([f"It is not in use: {self.reason}"] if self.reason else [])])
+        return "\n".join([*lines, *([f"It is not in use: {self.reason}"] if self.reason else []), *advice])
 
 
 def _unit(method: str) -> str:

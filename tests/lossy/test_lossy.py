@@ -249,7 +249,7 @@ def test_forecasts_extrapolate_and_schedules_compute_where_the_series_turns(seed
     torch.manual_seed(seed)
     time, series = torch.arange(16.0), Series(16)
     start, slope, turn = torch.randn(3, 500)
-    series.add(list(start + time[:, None] * slope + (time[:, None] >= 9) * 5 * turn), None)
+    series.add(list(start + time[:, None] * slope + (time[:, None] >= 9) * 5 * turn))
     forecaster = Forecaster(series, 3)
     weights, residual = forecaster.fit(6, [4, 2])
     assert weights == pytest.approx([2, -1], abs=0.05) and residual < 0.01

@@ -97,6 +97,22 @@ def fetch_weights(module: nn.Module, method: Any) -> None:
         hook.pre_forward(module)  # type: ignore[union-attr]
 
 
+def unclipped_results(scheduler: Any) -> list[tuple[float, float]]:
+    """If a diffusers scheduler clips the picture that each step predicts, return the results that it leaves alone.
+
+    For each of its timesteps they are those within a width of a multiple of the sample: first the multiple.
+    """
+    config = getattr(scheduler, "config", None)
+    if not (getattr(config, "clip_sample", False) and hasattr(scheduler, "alphas_cumprod")):
+        return []
+    limit, kind = getattr(config, "clip_sample_range", 1.0), getattr(config, "prediction_type", "epsilon")
+    shares = scheduler.alphas_cumprod.cpu()[scheduler.timesteps.cpu().long()].tolist()
+    scales = [(share**0.5, max(1 - share, 1e-12) ** 0.5) for share in shares]
+    if kind == "epsilon":
+        return [(1 / noise, limit * signal / noise) for signal, noise in scales]
+    return [(signal / noise, limit / noise) if kind == "v_prediction" else (0.0, limit) for signal, noise in scales]
+
+
 def execution_device(module: nn.Module) -> torch.device:
     """Return where a module runs. An offloaded one waits elsewhere."""
     hooked = getattr(vars(module).get("_hf_hook"), "execution_device", None)

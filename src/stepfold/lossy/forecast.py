@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepfold.lossy.sampler import solve
+
 # Values kept from each tensor of a series.
 SKETCH = 8192
 # Earlier values are nearly parallel. Without this, their weights would amplify the errors of earlier forecasts.
@@ -23,14 +25,12 @@ _LONGEST_GAP = 40
 
 class Series:
     def __init__(self, steps: int) -> None:
-        self.steps, self.has_samples = steps, True
-        self.gram = np.zeros((2 * steps, 2 * steps))  # of the values at each step, then of the samples
+        self.steps, self.gram = steps, np.zeros((steps, steps))
 
-    def add(self, values: Sequence[Tensor], samples: Sequence[Tensor] | None) -> None:
-        """Take one branch of one request. Samples help only if they line up with the values."""
-        rows = torch.stack([*values, *(samples or ())]).double().nan_to_num(0, 0, 0)
-        self.gram[: len(rows), : len(rows)] += (rows @ rows.T).numpy()
-        self.has_samples &= samples is not None
+    def add(self, values: Sequence[Tensor]) -> None:
+        """Take one branch of one request."""
+        rows = torch.stack(list(values)).double().nan_to_num(0, 0, 0)
+        self.gram += (rows @ rows.T).numpy()
 
 
 @dataclass
@@ -39,23 +39,11 @@ class Forecaster:
     depth: int
 
     def fit(self, step: int, earlier: Sequence[int]) -> tuple[np.ndarray, float]:
-        """Return the weights for a step and their relative error, given the latest computed steps, latest first.
-
-        The weights are for those steps' values and then, if there are samples, for theirs and for this step's own.
-        """
-        count, steps = self.series.steps, np.array([*earlier, step])
-        terms = np.concatenate([steps, count + steps]) if self.series.has_samples else steps
-        gram, basis = self.series.gram[np.ix_(terms, terms)], np.eye(len(steps), len(terms))
-        if self.series.has_samples:
-            # Predicted noise is mostly the sample itself, so forecast only the rest. Free weights on the samples would
-            # fit better, by reading skipped results out of them, and then diverge once those results are forecasts.
-            basis[:, len(steps) :] = -np.diag(gram.diagonal(len(steps)) / (gram.diagonal()[len(steps) :] + _TINY))
-        products = basis @ gram @ basis.T
-        inner = products[:-1, :-1]
-        weights = np.linalg.solve(inner + np.diag(_RIDGE * inner.diagonal() + _TINY), products[:-1, -1])
-        miss = np.append(weights, -1) @ basis
-        error = np.sqrt(max(miss @ gram @ miss, 0) / (self.series.gram[step, step] + _TINY))
-        return np.delete(miss, len(earlier)), float(error)
+        """Return the weights for a step and their relative error, given the latest computed steps, latest first."""
+        gram = self.series.gram[np.ix_([*earlier, step], [*earlier, step])]
+        weights = solve(gram[:-1, :-1], gram[:-1, -1], _RIDGE)
+        miss = np.append(weights, -1)
+        return weights, float(np.sqrt(max(miss @ gram @ miss, 0) / (gram[-1, -1] + _TINY)))
 
     def along(self, computed: Sequence[bool]) -> dict[int, tuple[np.ndarray, float]]:
         """Fit each step that is not computed."""

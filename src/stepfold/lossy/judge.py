@@ -3,12 +3,13 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepfold.base.timing import Stopwatch
 from stepfold.lossy.quality import Item, compare, holds, items_in
+from stepfold.lossy.traces import Trace
 from stepfold.runtime.context import standing_aside
 from stepfold.runtime.stage import Shortcut, Stage
 from stepfold.runtime.warmup import perform
@@ -23,6 +24,7 @@ class Trial:
     scores: dict[int, list[float]] = field(default_factory=dict)  # by seed
     error: float = 0.0  # the worst relative one
     gains: list[float] = field(default_factory=list)  # the exact request's time over this one's
+    traces: dict[int, dict[Stage, list[Trace]]] = field(default_factory=dict)  # by seed
 
     @property
     def samples(self) -> list[float]:
@@ -30,6 +32,23 @@ class Trial:
 
     def holds(self, floor: float) -> bool:
         return holds(self.samples, floor)
+
+    def traces_of(self, stage: Stage) -> list[Trace]:
+        """Return them in the order of their seeds."""
+        return [trace for seed in sorted(self.traces) for trace in self.traces[seed].get(stage, ())]
+
+
+@contextlib.contextmanager
+def listening(shortcuts: Mapping[Stage, Any]) -> Iterator[dict[Stage, list[Trace]]]:
+    """Collect the traces of the requests that end in a block."""
+    traces: dict[Stage, list[Trace]] = {stage: [] for stage in shortcuts}
+    try:
+        for stage, shortcut in shortcuts.items():
+            shortcut.traces = traces[stage]
+        yield traces
+    finally:
+        for shortcut in shortcuts.values():
+            shortcut.traces = None
 
 
 class Judge:
@@ -64,7 +83,8 @@ class Judge:
         trial = Trial()
         for seed in seeds:
             expected = self._reference(seed)
-            actual, seconds = self._request(shortcuts, seed)
+            with listening(shortcuts) as trial.traces[seed]:
+                actual, seconds = self._request(shortcuts, seed)
             trial.scores[seed], error = compare(actual, expected)
             trial.error = max(trial.error, error)
             trial.gains.append(self._exact_seconds[seed] / seconds)

@@ -9,10 +9,10 @@ from torch import Size
 
 from stepfold.base.calls import Call
 from stepfold.base.tensors import text_digest
+from stepfold.passes.dependence import Role
+from stepfold.runtime.roles import tell_apart
 from stepfold.runtime.run import Route, Run
 
-# Guidance has up to this many prompts.
-_MAX_BRANCHES = 4
 # With fewer steps there is nothing to extrapolate from. The search's tables grow with the square of their number.
 MIN_STEPS, MAX_STEPS = 4, 2000
 
@@ -26,6 +26,7 @@ class Seen:
     values: list[Hashable]
     numbers: list[Hashable]
     likely: list[int]  # the floating tensors, those shaped like the result first
+    scalar: list[bool]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Layout:
     clock: tuple[int, ...] = ()  # the inputs that go through the same values in every request
     sample: int = 0
     ticks: tuple[str, ...] = ()  # the clock at each step
+    settings: tuple[int, ...] = ()  # the conditioning that is a number, as a distilled model's guidance scale is
 
     def fits(self, run: Run) -> bool:
         shapes = [tensor.shape for tensor in run.call.tensors]
@@ -84,9 +86,12 @@ def learn(weights: str, requests: Sequence[Sequence[Seen]]) -> Layout:
 
 def _as_loop(layout: Layout, first: Sequence[Seen], second: Sequence[Seen]) -> Layout:
     columns, others = (list(zip(*(call.values for call in calls), strict=True)) for calls in (first, second))
-    distinct = [len(set(column)) for column in columns]
-    few = min(_MAX_BRANCHES, max(distinct, default=0) / 2)
-    conditioning = tuple(i for i, count in enumerate(distinct) if count <= few)
+    scalar = [*first[0].scalar, *[True] * (len(columns) - len(first[0].scalar))]
+    roles = tell_apart([call.values for call in first], scalar) or {}
+    # Each branch of guidance may have its own class or strength, which then changes at every call.
+    conditioning = tuple(
+        i for i, role in roles.items() if role is Role.CONDITIONING or len(set(columns[i])) < MIN_STEPS
+    )
     clock = tuple(i for i, column in enumerate(columns) if i not in conditioning and column == others[i])
     sample = next((i for i in first[0].likely if i not in conditioning and i not in clock), None)
     if not clock or sample is None:
@@ -97,4 +102,5 @@ def _as_loop(layout: Layout, first: Sequence[Seen], second: Sequence[Seen]) -> L
     starts = {tuple(call.values[i] for i in conditioning): [call.values[i] for i in clock] for call in first[::-1]}
     if not MIN_STEPS <= len(ticks) <= MAX_STEPS or any(text_digest(time) != ticks[0] for time in starts.values()):
         return layout
-    return replace(layout, conditioning=conditioning, clock=clock, sample=sample, ticks=ticks)
+    settings = tuple(i for i in conditioning if scalar[i])
+    return replace(layout, conditioning=conditioning, clock=clock, sample=sample, ticks=ticks, settings=settings)

@@ -10,13 +10,18 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+
 from stepfold import __version__
 from stepfold.base import machine
+from stepfold.base.accuracy import relative_error
+from stepfold.base.libraries import unclipped_results
 from stepfold.base.progress import tell
 from stepfold.base.tensors import text_digest
+from stepfold.lossy.fewer import advise
 from stepfold.lossy.judge import Judge, OutOfTime, Trial
 from stepfold.lossy.layout import Layout
-from stepfold.lossy.quality import AMPLE, compare
+from stepfold.lossy.quality import AMPLE, Item, compare, margin, sketch
 from stepfold.lossy.recipe import Recipe
 from stepfold.lossy.recording import Recorder
 from stepfold.lossy.search import Recipes, Search
@@ -27,9 +32,13 @@ from stepfold.runtime.stage import Stage
 DEFAULT_SECONDS = 600.0
 _FIRST_SEED = 100  # beyond those of the exact warm-up
 # The pictures to choose on, and as many again to hold back; and the fewest requests for either.
-_SAMPLES, _FEWEST_SEEDS = 16, 3
+_SAMPLES, _FEWEST_SEEDS = 10, 3
+# It takes up to this many times as many if their requests last no longer than this.
+_MORE, _BRIEF_SECONDS = 2.4, 10
+# Fewer steps are worth advising if they take this share of a plan's time.
+_FEWER = 0.9
 # A search takes about this many requests for each seed that it chooses on.
-_REQUESTS_PER_SEED = 10
+_REQUESTS_PER_SEED = 8
 _LEAST_SPEEDUP = 1.03
 
 _reports: WeakKeyDictionary[Stage, LossyReport] = WeakKeyDictionary()
@@ -46,12 +55,12 @@ class _NoPlan(Exception):
     """Says why the exact plan stays."""
 
 
-def plan(stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, exact: float) -> float:
+def plan(target: Any, stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, exact: float) -> float:
     """Leave the stages with a lossy plan, if one holds. Return its worst relative error; `current` has the rest.
 
     `exact` is the PSNR of the exact engines, which stand in for the slower original if it is ample.
     """
-    planner = _Planner(stages, run, goal, eager=exact < goal.floor + AMPLE)
+    planner = _Planner(target, stages, run, goal, eager=exact < goal.floor + AMPLE)
     shortcuts: Mapping[Stage, Shortcut] = {}
     try:
         shortcuts, report, error = planner.find()
@@ -84,30 +93,53 @@ def current(stages: Sequence[Stage]) -> LossyReport | None:
 
 
 class _Planner:
-    def __init__(self, stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, eager: bool) -> None:
+    def __init__(
+        self, target: Any, stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, eager: bool
+    ) -> None:
         self.start, self._goal, self._options = time.monotonic(), goal, stages[0].options
         self.judge = Judge([stage for stage in stages if stage.router], run, self.start + goal.seconds, eager)
-        self._seeds = itertools.count(_FIRST_SEED)
+        self._target, self._seeds = target, itertools.count(_FIRST_SEED)
+        self._spare: list[int] = []  # the seeds that only showed what the calls look like
 
     def find(self) -> tuple[Mapping[Stage, Shortcut], LossyReport, float]:
         goal, store = self._goal, self._options.store
-        seeds = self._new_seeds(2)
-        recorders, each = self._record(seeds)
+        self._spare = self._new_seeds(2)
+        recorders, output = self._record(self._spare)
         layouts = {stage: recorder.layout() for stage, recorder in recorders.items()}
-        search, key = Search(self.judge, recorders, layouts, goal.floor, goal.methods, self._say), self._key(layouts)
+        bounds = unclipped_results(getattr(self._target, "scheduler", None))
+        search = Search(self.judge, recorders, layouts, goal.floor, goal.methods, bounds, self._say)
+        # The layouts say nothing of the sampler or the guidance. A plan's watch does, and otherwise an output.
+        key, glimpse = self._key(layouts), sketch([item.values for item in output], 64).nan_to_num(0, 0, 0)
         if stored := store.get_json(key):
-            rows, fields, seed = stored
-            recipes = {stage: Recipe(**item) for stage, item in zip(layouts, rows, strict=True)}
-            shortcuts, agreement = search.install(recipes)
-            trial = self.judge.score(shortcuts, [seed], goal.floor)
-            if min(trial.samples) >= goal.floor and not agreement.misses:
-                return shortcuts, LossyReport(**fields | {"from_store": True}), trial.error
+            rows, fields, seen = stored
+            report = LossyReport(**fields | {"from_store": True})
+            if not rows and relative_error(glimpse, torch.tensor(seen, device="cpu")) < 1e-2:
+                return {}, report, 0.0
+            known, agreement = search.install(dict(zip(layouts, map(Recipe.from_json, rows), strict=False)))
+            trial = self.judge.score(known, self._spare[:1], goal.floor) if rows else None
+            if trial and min(trial.samples) >= goal.floor and not agreement.misses:
+                return known, report, trial.error
 
-        affordable = int(goal.seconds / self.judge.request_seconds / _REQUESTS_PER_SEED)
-        count = max(_FEWEST_SEEDS, min(math.ceil(_SAMPLES / each), affordable))
-        search.seeds = [*seeds, *self._new_seeds(count - len(seeds))]
+        try:
+            shortcuts, report, error = self._search(search, len(compare(output, output)[0]))
+        except _NoPlan as reason:
+            shortcuts, report, error = {}, LossyReport(goal.floor, reason=str(reason)), 0.0
+        steps = max(len(layout.ticks) for layout in layouts.values())
+        with contextlib.suppress(OutOfTime):
+            if (fewer := int(_FEWER * steps / report.speedup)) >= 1:
+                report.advice = advise(self._target, self.judge, search.seeds, goal.floor, fewer)
+        rows = [asdict(shortcut.recipe) for shortcut in shortcuts.values()]
+        store.put_json(key, [rows, asdict(report), glimpse.tolist()])
+        return shortcuts, report, error
+
+    def _search(self, search: Search, each: int) -> tuple[Mapping[Stage, Shortcut], LossyReport, float]:
+        """A request has `each` samples."""
+        goal, seconds = self._goal, self.judge.request_seconds
+        samples = min(max(_SAMPLES, each * _BRIEF_SECONDS / seconds), _MORE * _SAMPLES)
+        count = max(_FEWEST_SEEDS, min(math.ceil(samples / each), int(goal.seconds / seconds / _REQUESTS_PER_SEED)))
+        search.seeds = self._new_seeds(count)
         # Enough to confirm a choice, and to step back and confirm again.
-        self.judge.reserve = min(goal.seconds / 2, 5 * count * self.judge.request_seconds)
+        self.judge.reserve = min(goal.seconds / 2, 4 * count * seconds)
         finished = False
         with contextlib.suppress(OutOfTime):
             search.run()
@@ -115,16 +147,14 @@ class _Planner:
         self.judge.reserve = 0.0
         if not search.best and not finished:
             raise OutOfTime
-        shortcuts, held = self._confirm(search, count)
+        held = self._confirm(search, count)
         report = _describe(goal.floor, search.best, search.trial, held)
         if report.speedup < _LEAST_SPEEDUP:
             raise _NoPlan("what keeps to the floor is no faster")
-        rows = [asdict(shortcut.recipe) for shortcut in shortcuts.values()]
-        store.put_json(key, [rows, asdict(report), next(iter(held.scores))])
-        return shortcuts, report, max(search.trial.error, held.error)
+        return search.install(search.watched([search.trial, held]))[0], report, max(search.trial.error, held.error)
 
-    def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], int]:
-        """Return the recorders of the stages that ran, in the order of a request, and the samples in one request."""
+    def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], list[Item]]:
+        """Return the recorders of the stages that ran, in the order of a request, and the first output."""
         recorders, outputs = {stage: Recorder(stage) for stage in self.judge.stages}, []
         for seed in seeds:
             for recorder in recorders.values():
@@ -135,18 +165,21 @@ class _Planner:
         called = sorted((item for item in recorders.values() if item.first_call), key=lambda item: item.first_call)
         if not any(recorder.examples for recorder in called):
             raise _NoPlan("no stage runs on an engine without state or random numbers")
-        return {recorder.stage: recorder for recorder in called}, len(compare(outputs[0], outputs[0])[0])
+        return {recorder.stage: recorder for recorder in called}, outputs[0]
 
-    def _confirm(self, search: Search, count: int) -> tuple[dict[Stage, Shortcut], Trial]:
-        floor = self._goal.floor
+    def _confirm(self, search: Search, count: int) -> Trial:
+        floor, seeds = self._goal.floor, [*self._spare, *self._new_seeds(count - len(self._spare))]
         while search.best:
             shortcuts, agreement = search.install(search.best)
-            held = self.judge.score(shortcuts, self._new_seeds(count), floor)
-            good = Trial(search.trial.scores | held.scores).holds(floor) and not agreement.misses
+            held = self.judge.score(shortcuts, seeds, floor)
+            good = margin(held.samples, floor, search.trial.samples) >= 0 and not agreement.misses
             self._say(f"held-back seeds: worst {min(held.samples):.1f} dB, {'kept' if good else 'stepping back'}")
             if good:
-                return shortcuts, held
-            search.seeds = [*sorted(held.scores, key=lambda seed: min(held.scores[seed]))[:2], *search.seeds][:count]
+                return held
+            # The worst now have a part in the choice, so others take their place.
+            worst = sorted(held.scores, key=lambda seed: min(held.scores[seed]))[:2]
+            search.seeds = [*worst, *search.seeds]
+            seeds = [*(seed for seed in seeds if seed not in worst), *self._new_seeds(len(worst))]
             if not search.retreat():
                 break
         raise _NoPlan("no lossy method that is faster keeps to it")

@@ -51,13 +51,22 @@ def compare(actual: Sequence[Item], expected: Sequence[Item]) -> tuple[list[floa
 
 
 def holds(scores: Sequence[float], floor: float) -> bool:
-    """Tell whether all the scores reach the floor, and Student's prediction bound for one more sample does too."""
-    if len(scores) < 2 or min(scores) < floor:
-        return False
-    capped, z, freedom = [min(score, floor + AMPLE) for score in scores], _QUANTILE, len(scores) - 1
+    return len(scores) >= 2 and margin(scores, floor) >= 0
+
+
+def margin(scores: Sequence[float], floor: float, fitted: Sequence[float] = ()) -> float:
+    """Return how far above the floor all the scores are, and Student's prediction bound for one more sample too.
+
+    The scores of samples that a plan was `fitted` to add to what is known of the spread, but cannot raise the mean.
+    """
+    capped = [min(score, floor + AMPLE) for score in (*scores, *fitted)]
+    if len(capped) < 2 or min(capped) == -math.inf:
+        return min(capped) - floor
+    z, freedom = _QUANTILE, len(capped) - 1
     # Abramowitz and Stegun's 26.7.5
     t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
-    return statistics.fmean(capped) - t * statistics.stdev(capped) * math.sqrt(1 + 1 / len(scores)) >= floor
+    mean = min(statistics.fmean(capped), statistics.fmean(capped[: len(scores)]))
+    return min(*capped, mean - t * statistics.stdev(capped) * math.sqrt(1 + 1 / len(capped))) - floor
 
 
 def sketch(tensors: Sequence[Tensor], limit: int) -> Tensor:

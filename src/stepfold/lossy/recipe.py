@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stepfold.lossy.precision import Narrowing
+from stepfold.lossy.sampler import Bounds
+from stepfold.lossy.watch import Watch
 
 # What a step does. Each letter but the first has a series, of which earlier values forecast the one that it needs.
 FULL, SKIP, SHALLOW, HALF = "F", "s", "d", "g"
 METHOD_OF = {SKIP: "steps", SHALLOW: "features", HALF: "guidance"}
 # How many earlier values a forecast reads.
-DEPTH = {SKIP: 3, SHALLOW: 2, HALF: 2}
+DEPTH = {SKIP: 4, SHALLOW: 2, HALF: 2}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Recipe:
     cut: float | None = None  # see `passes.deep.find_cut`
     reach: Sequence[float] = ()  # how far the sample may move at each step, as a share of its size
     narrowing: Narrowing = field(default_factory=dict)
+    corrections: Sequence[Sequence[float]] = ()  # for each step, weights like a skipped step's. See `steering`.
+    bounds: Bounds = ()
+    watch: Watch | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Recipe":
+        return replace(cls(**data), watch=data["watch"] and Watch.from_json(data["watch"]))
 
     @property
     def methods(self) -> Mapping[str, int]:

@@ -10,8 +10,8 @@ from stepfold.base.timing import Stopwatch, now
 from stepfold.lossy.forecast import SKETCH, Series
 from stepfold.lossy.layout import Layout, Seen, kind_of, learn, numbers_of, weights_of
 from stepfold.lossy.quality import sketch
-from stepfold.lossy.recipe import SKIP
 from stepfold.lossy.tracks import SAMPLES, Track
+from stepfold.runtime.roles import scalars
 from stepfold.runtime.run import Run
 from stepfold.runtime.stage import Stage
 
@@ -38,7 +38,9 @@ class Recorder:
         shapes = [tensor.shape for tensor in call.tensors]
         floating = [i for i, tensor in enumerate(call.tensors) if tensor.is_floating_point()]
         likely = sorted(floating, key=lambda i: shapes[i] != outputs[0].shape)
-        self.requests[-1].append(Seen(kind_of(run), shapes, [*call.digests, *call.numbers], numbers_of(run), likely))
+        self.requests[-1].append(
+            Seen(kind_of(run), shapes, [*call.digests, *call.numbers], numbers_of(run), likely, scalars(call))
+        )
         if not run.reused:
             if self._runs % self._spacing == 0:
                 self.examples.append((run, [tensor.clone() for tensor in run.inputs(-1)]))
@@ -69,12 +71,11 @@ class Observer:
         self.moves[track.step] = max(self.moves[track.step], track.moved)
         rows = self._rows[track]
         for name, past in track.past.items():
-            if past and past[0]:
+            if name != SAMPLES and past and past[0]:
                 rows[name].append(sketch(past[0], SKETCH))
         if track.step < self._steps - 1:
             return
         del self._rows[track]
         for name, values in rows.items():
-            if name != SAMPLES and len(values) == self._steps:
-                samples = rows.get(SAMPLES) if name == SKIP else None
-                self.series.setdefault(name, Series(self._steps)).add(values, samples)
+            if len(values) == self._steps:
+                self.series.setdefault(name, Series(self._steps)).add(values)

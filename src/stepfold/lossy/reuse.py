@@ -1,13 +1,17 @@
-"""The ways to reuse work across the steps of one stage, each as a ladder of schedules from cheap to dear."""
+"""The ways to reuse work across the steps of one stage: schedules from cheap to dear, and the recipes for them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from stepfold.lossy.forecast import Forecaster
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, METHOD_OF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.recording import Observer
+from stepfold.lossy.sampler import Bounds, is_regular
+from stepfold.lossy.steering import Steering
+from stepfold.lossy.traces import Trace
 
 # The most work that a shallow step may keep, for each cut that is tried.
 CUTS = (0.12, 0.3)
@@ -24,40 +28,74 @@ class Schedule:
     cut: float | None = None
 
 
+@dataclass(frozen=True)
+class Ladder:
+    """A kind of schedule. It has a rung for each number of steps that it does not fill with its first kind of step."""
+
+    filler: str
+    mixed: str = ""  # another kind, in place of every other computed step, or else of every other filler
+    cut: float | None = None
+
+
 class Reuse:
-    def __init__(self, observer: Observer, shares: Mapping[float, float]) -> None:
+    def __init__(
+        self, observer: Observer, shares: Mapping[float, float], exact: Sequence[Trace], bounds: Bounds
+    ) -> None:
         """`shares` gives the work that each cut really keeps."""
         self._series, self._shares = observer.series, shares
         self.steps = len(observer.moves)
         self.importance = np.ones(self.steps)  # how much a relative error at each step costs the whole output
         self._reach = (3 * observer.moves + 0.05).tolist()
+        self.bounds, self._exact = bounds if len(bounds) == self.steps else (), exact
+        self._spacings: dict[tuple[str, float | None], list[list[bool]]] = {}
 
-    def ladders(self, methods: Collection[str]) -> Iterator[list[Schedule]]:
-        """Yield the likeliest first."""
+    @cached_property
+    def steering(self) -> Steering | None:
+        """Without it, as where results do not line up with the sample, each forecast is fitted to its own step."""
+        return Steering(self._exact, self.steps, self.bounds) if is_regular(self._exact, self.steps) else None
+
+    def ladders(self, methods: Collection[str]) -> list[Ladder]:
+        """Return the likeliest first."""
         partial: list[tuple[str, float | None]] = [(SHALLOW, cut) for cut in self._shares if cut in self._series]
         partial += [(HALF, None)] * (HALF in self._series)
         partial = [(mode, cut) for mode, cut in partial if METHOD_OF[mode] in methods]
-        if METHOD_OF[SKIP] in methods:
-            skipping = self._spaced(SKIP, None)
-            yield [self._schedule(modes, None) for modes in skipping]
-            for mode, cut in partial:
-                yield [self._schedule(_mixed(modes, mode), cut) for modes in skipping]
-        for mode, cut in partial:
-            spaced = self._spaced(mode, cut)
-            yield [self._schedule(modes, cut) for modes in spaced]
-            if METHOD_OF[SKIP] in methods:  # Skip every other partial step.
-                yield [self._schedule(modes.replace(2 * mode, SKIP + mode), cut) for modes in spaced]
+        if METHOD_OF[SKIP] not in methods:
+            return [Ladder(mode, "", cut) for mode, cut in partial]
+        mixed = [Ladder(SKIP, *item) for item in partial]
+        return [Ladder(SKIP), *mixed, *(Ladder(mode, SKIP, cut) for mode, cut in partial)]
 
-    def recipe(self, schedule: Schedule) -> Recipe:
+    def schedule(self, ladder: Ladder, count: int) -> Schedule:
+        if ladder.filler == SKIP and self.steering:
+            return self._filled(ladder, self.steering.schedule(count))
+        if (key := (ladder.filler, ladder.cut)) not in self._spacings:
+            self._spacings[key] = self._forecaster(*key).schedules(self.importance)
+        return self._filled(ladder, next(item for item in self._spacings[key] if sum(item) >= count))
+
+    def cost(self, ladder: Ladder, count: int) -> float:
+        """Estimate a rung's, without the work of placing its steps."""
+        places = {i * self.steps // count for i in range(count)}
+        return self._filled(ladder, [step in places for step in range(self.steps)]).cost
+
+    def recipe(self, schedule: Schedule, tried: Sequence[Trace] = ()) -> Recipe:
+        """`tried` are the exact requests again, under an earlier recipe for this schedule."""
         coefficients: list[Sequence[float]] = [()] * self.steps
         for step, (weights, _) in self._fits(schedule).items():
             coefficients[step] = weights.tolist()
-        return Recipe(schedule.modes, coefficients, schedule.cut, self._reach)
+        corrections: Sequence[Sequence[float]] = ()
+        if SKIP in schedule.modes and self.steering:
+            fit = self.steering.fit([mode != SKIP for mode in schedule.modes], tried)
+            coefficients = [new or old for new, old in zip(fit.forecasts, coefficients, strict=True)]
+            corrections = fit.corrections
+        return Recipe(schedule.modes, coefficients, schedule.cut, self._reach, {}, corrections, self.bounds)
+
+    def matches(self, tried: Sequence[Trace]) -> bool:
+        """Tell whether these are the exact requests again, each followed to its end."""
+        return len(tried) == len(self._exact) and is_regular([*tried, *self._exact], self.steps)
 
     def probe(self, band: range) -> tuple[Schedule, float]:
         """Return a schedule that skips two steps in three within a band, and the sum of their expected errors."""
-        modes = "".join(SKIP if i in band and i % 3 != 1 and i > 1 else FULL for i in range(self.steps))
-        schedule = self._schedule(modes, None)
+        computed = [not (i in band and i % 3 != 1 and i > 1) for i in range(self.steps)]
+        schedule = self._filled(Ladder(SKIP), computed)
         return schedule, sum(error for _, error in self._fits(schedule).values())
 
     def _fits(self, schedule: Schedule) -> dict[int, tuple[np.ndarray, float]]:
@@ -71,17 +109,15 @@ class Reuse:
     def _forecaster(self, mode: str, cut: float | None) -> Forecaster:
         return Forecaster(self._series[cut if mode == SHALLOW else mode], DEPTH[mode])
 
-    def _spaced(self, mode: str, cut: float | None) -> list[str]:
-        found = self._forecaster(mode, cut).schedules(self.importance)
-        return ["".join(FULL if item else mode for item in computed) for computed in found]
-
-    def _schedule(self, modes: str, cut: float | None) -> Schedule:
-        costs = {FULL: 1.0, SKIP: _OVERHEAD, HALF: 0.5 + _OVERHEAD, SHALLOW: self._shares.get(cut or 0, 0) + _OVERHEAD}
-        cost = sum(map(costs.__getitem__, modes)) / self.steps
-        return Schedule(modes, cost, cut if SHALLOW in modes else None)
-
-
-def _mixed(modes: str, mode: str) -> str:
-    """Make every other computed step a partial one."""
-    partial = set([i for i, item in enumerate(modes) if item == FULL][_WHOLE::2])
-    return "".join(mode if i in partial else item for i, item in enumerate(modes))
+    def _filled(self, ladder: Ladder, computed: Sequence[bool]) -> Schedule:
+        modes = "".join(FULL if item else ladder.filler for item in computed)
+        if ladder.mixed == SKIP:
+            modes = modes.replace(2 * ladder.filler, SKIP + ladder.filler)
+        elif ladder.mixed:
+            partial = set([i for i, item in enumerate(computed) if item][_WHOLE::2])
+            modes = "".join(ladder.mixed if i in partial else item for i, item in enumerate(modes))
+        shallow = self._shares.get(ladder.cut or 0, 0)
+        costs = {FULL: 1.0, SKIP: _OVERHEAD, HALF: 0.5 + _OVERHEAD, SHALLOW: shallow + _OVERHEAD}
+        return Schedule(
+            modes, sum(map(costs.__getitem__, modes)) / self.steps, ladder.cut if SHALLOW in modes else None
+        )

@@ -1,11 +1,12 @@
 """Find the fastest recipes that keep whole requests above the floor: narrow layers first, then reuse across steps."""
 
+import bisect
 import contextlib
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,15 +15,19 @@ import torch
 from stepfold.base.timing import race
 from stepfold.base.torch_private import without_autocast
 from stepfold.errors import summarise
-from stepfold.lossy.judge import Judge, Trial
+from stepfold.lossy.judge import Judge, Trial, listening
 from stepfold.lossy.layout import Layout
 from stepfold.lossy.precision import Narrowing, formats
+from stepfold.lossy.quality import AMPLE, margin
 from stepfold.lossy.recipe import FULL, METHOD_OF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.recording import Observer, Recorder
-from stepfold.lossy.reuse import CUTS, Reuse, Schedule
+from stepfold.lossy.reuse import CUTS, Ladder, Reuse, Schedule
+from stepfold.lossy.sampler import Bounds
 from stepfold.lossy.sensitivity import narrowings
 from stepfold.lossy.shortcut import Agreement, Shortcut
+from stepfold.lossy.steering import Steering
 from stepfold.lossy.variants import Variants, narrow_backend, step_graph
+from stepfold.lossy.watch import Watch
 from stepfold.passes.deep import find_cut
 from stepfold.runtime.stage import Stage
 
@@ -32,9 +37,22 @@ _LEAST_SHARE = 0.05
 _LEAST_GAIN = 0.07
 # Narrow layers leave reuse three quarters of the error that the floor allows, where a loop takes most of the time.
 _SPARE_DB = 6
-_FITTING_SEEDS, _PROBING_SEEDS, _BANDS = 6, 3, 4
+_PROBING_SEEDS, _BANDS = 3, 4
+# What ten times as many full steps gain, about.
+_DB_A_DECADE = 55
+# A rung is fitted again this many times at most, if it is no further than this from the floor.
+_REFITS, _WITHIN_REACH_DB = 2, 6
+# With so few full steps left, partial ones have too little to go on.
+_CHEAP = 0.25
 
 Recipes = Mapping[Stage, Recipe]
+
+
+@dataclass(frozen=True)
+class _Rung:
+    ladder: Ladder
+    count: int
+    schedule: Schedule
 
 
 class _Unusable(Exception):
@@ -59,10 +77,11 @@ class Search:
         layouts: Mapping[Stage, Layout],
         floor: float,
         methods: Collection[str],
+        bounds: Bounds,
         say: Callable[[str], None],
     ) -> None:
         self._judge, self._recorders, self._layouts = judge, recorders, layouts
-        self._floor, self._methods, self._say = floor, methods, say
+        self._floor, self._methods, self._bounds, self._say = floor, methods, bounds, say
         total = len(next(iter(recorders.values())).requests) * judge.request_seconds
         self._shares = {stage: recorder.seconds / total for stage, recorder in recorders.items()}
         by_time = sorted(layouts, key=self._shares.__getitem__, reverse=True)
@@ -70,8 +89,10 @@ class Search:
         self._variants: dict[Stage, Variants] = {}
         self._reuse: dict[Stage, Reuse] = {}
         self._narrow: dict[Stage, Narrowing] = {}
-        self._safer: list[Schedule] = []  # the rest of the best schedule's ladder
-        self._schedule: Schedule | None = None
+        self._rung: _Rung | None = None  # of the best recipes
+        self._fitting: list[int] = []  # the seeds that the forecasts are fitted on
+        self._has_steered = False
+        self.best: Recipes = {}
         self.seeds: list[int] = []  # those that choices are made on, hardest first
         self.trial = Trial()  # of the best recipes, on those seeds
 
@@ -83,41 +104,58 @@ class Search:
             for stage, recipe in chosen.items()
         }, agreement
 
-    @property
-    def best(self) -> Recipes:
-        return self._recipes(self._narrow, self._schedule)
-
     def run(self) -> None:
         """Improve `best` until nothing is left to try, or raise OutOfTime."""
         loops = [stage for stage in self._heavy if self._layouts[stage].ticks]
         loops = loops if set(METHOD_OF.values()).intersection(self._methods) else []
+        if loops:
+            self._observe([stage for stage in loops if self._steps(stage) == self._steps(loops[0])])
         spare = _SPARE_DB if sum(map(self._shares.__getitem__, loops)) > 0.5 else 0
         for stage in self._heavy:
             try:
                 self._narrow_stage(stage, self._floor + spare)
             except _Unusable as error:
                 self._say(f"{stage.tally.name} keeps its precision: {error}")
-        if loops:
-            self._observe(
-                [stage for stage in loops if len(self._layouts[stage].ticks) == len(self._layouts[loops[0]].ticks)]
-            )
         if self._reuse:
-            self._weigh_steps()
-            for ladder in next(iter(self._reuse.values())).ladders(self._methods):
-                self._descend(ladder)
+            ladders = self._leader.ladders(self._methods)
+            if not (self._leader.steering and ladders[:1] == [Ladder(SKIP)]):
+                self._weigh_steps()
+            for ladder in ladders:
+                if not (self._rung and self._rung.schedule.cost < _CHEAP):
+                    self._descend(ladder)
 
     def retreat(self) -> bool:
         """Step back after new seeds fell short. Return False if nothing lossy is left."""
-        if self._schedule:
-            for schedule in [item for item in self._safer if item.cost > 1.04 * self._schedule.cost]:
-                if self._try(self._narrow, schedule, self._floor):
+        if rung := self._rung:
+            count = rung.count
+            while (count := math.ceil(1.1 * count)) < self._leader.steps:
+                if self._climb(rung.ladder, count) >= 0:
                     return True
-            self._schedule = None
+            self._rung = None
         elif self._narrow:
             self._narrow.popitem()
-        while self._narrow and not self._try(self._narrow, None, self._floor):
+        while self._narrow and not self._try(self._narrow, {}, self._floor).holds(self._floor):
             self._narrow.popitem()
+        self.best = self.best if self._narrow else {}
         return bool(self._narrow)
+
+    def watched(self, trials: Sequence[Trial]) -> Recipes:
+        """Return the best recipes, each with a watch for requests unlike these under it."""
+        recipes = dict(self.best)
+        for stage, layout in self._layouts.items():
+            if traces := [trace for trial in trials for trace in trial.traces_of(stage)]:
+                recipe = recipes.get(stage, Recipe())
+                bounds = self._bounds if len(self._bounds) == len(layout.ticks) else ()
+                watch = Watch.learn(traces, len(layout.ticks), bounds, bool(recipe.modes))
+                recipes[stage] = replace(recipe, bounds=bounds, watch=watch)
+        return recipes
+
+    @property
+    def _leader(self) -> Reuse:
+        return next(iter(self._reuse.values()))
+
+    def _steps(self, stage: Stage) -> int:
+        return len(self._layouts[stage].ticks)
 
     def _narrow_stage(self, stage: Stage, floor: float) -> None:
         examples = self._recorders[stage].examples
@@ -136,7 +174,7 @@ class Search:
                 exact, narrow = race([partial(engine, *inputs) for engine in engines], inputs)
             if narrow > (1 - _LEAST_GAIN) * exact:
                 raise _Unusable(f"narrow layers take {narrow * 1e3:.1f} ms, against {exact * 1e3:.1f} ms")
-            if self._try({**self._narrow, stage: narrowing}, None, floor):
+            if self._try({**self._narrow, stage: narrowing}, {}, floor).holds(floor):
                 return
 
     def _observe(self, loops: Sequence[Stage]) -> None:
@@ -145,62 +183,104 @@ class Search:
         cuts = {most: find_cut(graph, most) for most in CUTS if METHOD_OF[SHALLOW] in self._methods}
         shares = {most: cut.share for most, cut in cuts.items() if cut}
         observers = {stage: Observer(len(self._layouts[stage].ticks)) for stage in loops}
-        # Under the narrow layers, so that the forecasts allow for their rounding.
-        shortcuts, _ = self.install(self._recipes(self._narrow, None))
+        shortcuts, exact = self.install({})[0], Trial()
         for stage, observer in observers.items():
             shortcuts[stage].observe(observer, tuple(shares) if stage is loops[0] else ())
-        self._judge.score(shortcuts, self.seeds[:_FITTING_SEEDS], -math.inf)
+        for seed in self.seeds:
+            with listening(shortcuts) as exact.traces[seed]:
+                self._judge.watch(shortcuts, seed)
         if SKIP in observers[loops[0]].series:
-            self._reuse = {stage: Reuse(item, shares) for stage, item in observers.items() if SKIP in item.series}
+            self._fitting = list(self.seeds)
+            self._reuse = {
+                stage: Reuse(item, shares, exact.traces_of(stage), self._bounds)
+                for stage, item in observers.items()
+                if SKIP in item.series
+            }
 
     def _weigh_steps(self) -> None:
         """See how much errors in each part of the schedule cost the whole output."""
-        reuse, seeds = next(iter(self._reuse.values())), self.seeds[: min(_PROBING_SEEDS, len(self.seeds) // 3)]
+        reuse, seeds = self._leader, self.seeds[: min(_PROBING_SEEDS, len(self.seeds) // 3)]
         bands = min(_BANDS, reuse.steps // 4)
         if bands < 2 or not seeds:
             return
         edges, weights = np.linspace(0, reuse.steps, bands + 1).round().astype(int), []
         for start, stop in itertools.pairwise(edges):
             schedule, expected = reuse.probe(range(start, stop))
-            scores = self._judge.score(self.install(self._recipes({}, schedule))[0], seeds, -math.inf).samples
+            scores = self._judge.score(self.install(self._reusing(schedule))[0], seeds, -math.inf).samples
             weights.append(-statistics.fmean(np.clip(scores, 0, 120)) / 20 - math.log10(max(expected, 1e-9)))
         reuse.importance = 10 ** np.interp(range(reuse.steps), (edges[:-1] + edges[1:]) / 2, weights)
 
-    def _descend(self, ladder: list[Schedule]) -> None:
-        """Bisect a ladder. One that cannot beat the best so far on its safest useful rung is left at once."""
-        ladder = sorted(ladder, key=lambda item: item.cost)
-        limit = (1 - _LEAST_GAIN) * (self._schedule.cost if self._schedule else 1)
-        low, high = 0, sum(item.cost <= limit for item in ladder)
-        middle = high - 1 if self._schedule else high // 2
-        while low < high:
-            if self._try(self._narrow, ladder[middle], self._floor):
-                high, self._safer = middle, ladder
-            else:
-                low = middle + 1
-            middle = (low + high) // 2
+    def _descend(self, ladder: Ladder) -> None:
+        """Find a ladder's lowest rung that holds. If its safest useful one does not, it is left at once."""
+        reuse, rival = self._leader, self._rung
+        limit = (1 - _LEAST_GAIN) * (rival.schedule.cost if rival else 1)
+        # The highest rung that is known to fail, and the lowest that holds or is too dear
+        low, high = 1, 2 + bisect.bisect(range(2, reuse.steps), limit, key=partial(reuse.cost, ladder))
+        count = high - 1 if rival else min(high - 1, math.ceil(math.sqrt(reuse.steps)))
+        while low < count < high:
+            spare = self._climb(ladder, count)
+            low, high = (low, count) if spare >= 0 else (count, high)
+            guess = count * 10 ** (-max(spare, -AMPLE) / _DB_A_DECADE)
+            if high - low <= 0.05 * high or (spare >= 0 and guess > count - 0.25):
+                break
+            count = min(max(round(guess), low + 1), high - 1)
 
-    def _try(self, narrow: Mapping[Stage, Narrowing], schedule: Schedule | None, floor: float) -> bool:
-        """Make these the best recipes if they hold."""
-        recipes = self._recipes(narrow, schedule)
+    def _climb(self, ladder: Ladder, count: int) -> float:
+        """Fit a rung and try it, and fit it again to what happened. Return its best margin over the floor."""
+        floor, steering = self._floor, self._leader.steering
+        if steering and ladder.filler == SKIP and not self._has_steered:
+            self._first_steering(steering, self._leader.schedule(ladder, count))
+        schedule, trial, best = self._leader.schedule(ladder, count), Trial(), -math.inf
+        refits = _REFITS if steering and SKIP in schedule.modes else 0
+        for attempt in range(1 + refits):
+            recipes = self._reusing(schedule, trial)
+            # A first fit runs to the end, to give the next one its requests.
+            trial = self._try(self._narrow, recipes, floor, floor - AMPLE if attempt < refits else floor)
+            if trial.holds(floor):
+                self._rung = _Rung(ladder, count, schedule)
+            best = max(best, margin(trial.samples, floor))
+            if best >= 0 or best < -_WITHIN_REACH_DB / (1 + attempt):
+                break
+        return best
+
+    def _first_steering(self, steering: Steering, schedule: Schedule) -> None:
+        """See whether corrections suit this sampler, and how errors in the sample come back from the model."""
+        self._has_steered, medians = True, {}
+        for steering.strength in (0.0, 1.0):
+            seeds = self._fitting if steering.strength else self._fitting[:_PROBING_SEEDS]
+            trial = self._judge.score(self.install(self._reusing(schedule))[0], seeds, -math.inf)
+            medians[steering.strength] = statistics.median(min(trial.scores[seed]) for seed in seeds[:_PROBING_SEEDS])
+        steering.strength = max(medians, key=medians.__getitem__)
+        if self._leader.matches(tried := trial.traces_of(next(iter(self._reuse)))):
+            steering.learn_from(tried)
+
+    def _try(
+        self, narrow: Mapping[Stage, Narrowing], reusing: Recipes, floor: float, worst: float | None = None
+    ) -> Trial:
+        """Make these the best recipes if they hold. The trial stops at a sample below `worst`, or else the floor."""
+        recipes = {**reusing, **{key: replace(reusing.get(key, Recipe()), narrowing=x) for key, x in narrow.items()}}
         shortcuts, agreement = self.install(recipes)
-        trial = self._judge.score(shortcuts, list(self.seeds), floor)
+        trial = self._judge.score(shortcuts, list(self.seeds), floor if worst is None else worst)
         self.seeds.sort(key=lambda seed: min(trial.scores.get(seed, [math.inf])) >= floor)
-        good = trial.holds(floor) and not agreement.misses
-        if good:
-            self._narrow, self._schedule, self.trial = dict(narrow), schedule, trial
+        lowest = min(trial.samples)
+        if agreement.misses:
+            trial.scores = {seed: [-math.inf] for seed in trial.scores}
+        if good := trial.holds(floor):
+            self._narrow, self.best, self.trial = dict(narrow), recipes, trial
         uses = "; ".join(f"{stage.tally.name} {recipe.methods}" for stage, recipe in recipes.items())
-        self._say(f"{uses}: worst {min(trial.samples):.1f} dB, {'kept' if good else agreement.idle or 'dropped'}")
-        return good
+        self._say(f"{uses}: worst {lowest:.1f} dB, {'kept' if good else agreement.idle or 'dropped'}")
+        return trial
 
-    def _recipes(self, narrow: Mapping[Stage, Narrowing], schedule: Schedule | None) -> dict[Stage, Recipe]:
+    def _reusing(self, schedule: Schedule, tried: Trial | None = None) -> dict[Stage, Recipe]:
+        # The leader finds a request out at its second step, by which time the others have taken theirs.
+        skips = "".join(mode if mode == SKIP and step > 1 else FULL for step, mode in enumerate(schedule.modes))
         recipes = {}
-        for place, (stage, reuse) in enumerate(self._reuse.items() if schedule else ()):
-            assert schedule
-            skips = "".join(mode if mode == SKIP else FULL for mode in schedule.modes)
-            recipes[stage] = reuse.recipe(replace(schedule, modes=skips, cut=None) if place else schedule)
-        return recipes | {
-            stage: replace(recipes.get(stage, Recipe()), narrowing=item) for stage, item in narrow.items()
-        }
+        for stage, reuse in self._reuse.items():
+            known = Trial(traces={seed: tried.traces.get(seed, {}) for seed in self._fitting} if tried else {})
+            traces = known.traces_of(stage)
+            own = schedule if reuse is self._leader else replace(schedule, modes=skips, cut=None)
+            recipes[stage] = reuse.recipe(own, traces if reuse.matches(traces) else ())
+        return recipes
 
     def _variants_for(self, stage: Stage, narrowing: Narrowing) -> Variants:
         """Only the latest choice of narrow layers stays loaded."""

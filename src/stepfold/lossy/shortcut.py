@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat, zip_longest
 
 import torch
 from torch import Tensor
@@ -10,8 +11,10 @@ from torch import Tensor
 from stepfold.base.torch_private import without_autocast
 from stepfold.lossy.layout import Layout, weights_of
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, SHALLOW, SKIP, Recipe
+from stepfold.lossy.traces import Trace, overlap
 from stepfold.lossy.tracks import SAMPLES, Track, Tracks
 from stepfold.lossy.variants import Variants
+from stepfold.lossy.watch import DRIFT
 from stepfold.runtime.run import Route, Run
 
 
@@ -29,15 +32,15 @@ class Agreement:
     misses: int = 0
     _mismatches: _Mismatches = field(default_factory=_Mismatches)
 
-    def admits(self, shortcut: "Shortcut", mismatch: str | None) -> bool:
-        """Take a stage's verdict on its call, and tell whether that call may be lossy."""
+    def admits(self, shortcut: "Shortcut", mismatch: str | None, starts: bool = False) -> bool:
+        """Take a stage's verdict on its call, which `starts` a loop or not, and tell whether it may be lossy."""
         known = self._mismatches.by_stage
         known[shortcut] = mismatch and f"{shortcut.name}: {mismatch}"
         self.idle = next(filter(None, known.values()), None)
         self.misses += mismatch is not None
-        # Later stages have only seen the request before, so of them only a loop's word counts, and not with a loop.
+        # Later stages may have seen only the request before. So only a loop's word counts, and not as another starts.
         place = self.shortcuts.index(shortcut) + 1
-        later = [] if shortcut.layout.ticks else [item for item in self.shortcuts[place:] if item.layout.ticks]
+        later = [] if starts else [item for item in self.shortcuts[place:] if item.layout.ticks]
         return not any(map(known.get, [*self.shortcuts[:place], *later]))
 
 
@@ -49,6 +52,9 @@ class Shortcut:
         self._kept = set(recipe.modes)
         self._observer: Callable[[Track], None] | None = None
         self._tracks = Tracks(layout, recipe.reach)
+        self.traces: list[Trace] | None = None  # of the requests that end while a search listens
+        rows = zip(recipe.coefficients, recipe.corrections or repeat(()), strict=False)
+        self._skips = [list(map(sum, zip_longest(*pair, fillvalue=0.0))) for pair in rows]
         agreement.shortcuts.append(self)
 
     def observe(self, observer: Callable[[Track], None], cuts: tuple[float, ...]) -> None:
@@ -60,20 +66,21 @@ class Shortcut:
         if not mismatch and (self._is_lossy or self.layout.ticks):
             if not self.layout.fits(run):
                 mismatch = "the size or the arguments differ"
-            elif self.layout.ticks and (track := self._tracks.follow(run.call)) is None:
-                mismatch = "the schedule differs"
-        if not self.agreement.admits(self, mismatch):
-            return run.outputs()
-        self._variants.stage.tally.lossy_calls += self._is_lossy
+            elif self.layout.ticks:
+                track = self._tracks.follow(run.call, self.traces is not None)
+                mismatch = self._judge(track) if track else "the schedule differs"
+        admitted = self.agreement.admits(self, mismatch, starts=bool(track and not track.step))
         if track is None:
-            return self._variants.outputs(run)
+            self._variants.stage.tally.lossy_calls += self._is_lossy and admitted
+            return self._variants.outputs(run) if admitted else run.confirmed()
+        track.trace.stopped |= not admitted
         with torch.no_grad(), without_autocast():
-            track.outputs = self._step(run, track)
-        if self._observer:
-            self._observer(track)
+            outputs = self._stopped_step(run, track) if track.trace.stopped else self._planned_step(run, track)
         if track.step == len(self.layout.ticks) - 1:
             track.past.clear()
-        return track.outputs
+            if self.traces is not None and track.trace not in self.traces:
+                self.traces.append(track.trace)
+        return outputs
 
     def bypassed(self) -> None:
         route = (router := self._variants.stage.router) and router.latest
@@ -88,12 +95,57 @@ class Shortcut:
         self._variants.clear()
         return "the weights have changed"
 
-    def _step(self, run: Run, track: Track) -> Sequence[Tensor]:
+    def _judge(self, track: Track) -> str | None:
+        """Say why a call's request is not one that the plan was made for."""
+        trace, watch = track.trace, self.recipe.watch
+        if trace.stopped:
+            return trace.verdict
+        if not track.step:
+            trace.verdict = watch.judge_settings(trace) if watch else None
+        elif trace.step < track.step:
+            trace.add_sample(track.step, track.sample, track.last)
+            trace.verdict = watch.judge_step(trace, self.recipe.bounds) if watch else None
+        if trace.verdict == DRIFT:  # The step before has shown what the samples so far got wrong.
+            modes = self.recipe.modes
+            trace.corrected_until = len(modes) - len(modes[track.step :].lstrip(SKIP))
+        return trace.verdict
+
+    def _stopped_step(self, run: Run, track: Track) -> Sequence[Tensor]:
+        track.outputs = run.confirmed()
+        return self._corrected(track, track.outputs) if track.step < track.trace.corrected_until else track.outputs
+
+    def _planned_step(self, run: Run, track: Track) -> Sequence[Tensor]:
+        self._variants.stage.tally.lossy_calls += self._is_lossy
+        outputs: Sequence[Tensor]
+        if self.recipe.modes[track.step : track.step + 1] == SKIP:
+            run.skipped_work, computed = sum(run.route.work), None
+            track.outputs = outputs = self._clipped(track, _combine(self._skips[track.step], _terms(track)))
+        else:
+            track.outputs = computed = self._compute(run, track)
+            outputs = self._corrected(track, computed)
+        if track.trace.step < 0:
+            track.trace.add_sample(0, track.sample, outputs)
+        track.trace.add_result(track.sample, outputs, computed)
+        if self._observer:
+            self._observer(track)
+        return outputs
+
+    def _corrected(self, track: Track, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not (self.recipe.corrections and (weights := self.recipe.corrections[track.step])):
+            return outputs
+        return self._clipped(track, _combine([1, *weights], [outputs, *_terms(track)]))
+
+    def _clipped(self, track: Track, outputs: list[Tensor]) -> list[Tensor]:
+        """A sampler that clips a forecast moves the sample the wrong way."""
+        if self.recipe.bounds and (pair := overlap(track.sample, outputs)):
+            slope, width = self.recipe.bounds[track.step]
+            middle = slope * pair[0].float()
+            pair[1].copy_(pair[1].float().clamp(middle - width, middle + width))
+        return outputs
+
+    def _compute(self, run: Run, track: Track) -> Sequence[Tensor]:
         recipe, past = self.recipe, track.past
         mode, weights = (recipe.modes[track.step], recipe.coefficients[track.step]) if recipe.modes else (FULL, ())
-        if mode == SKIP:
-            run.skipped_work = sum(run.route.work)
-            return _combine(weights, [*past[SKIP], *past[SAMPLES], _aligned(track.sample, past[SKIP][0])])
         outputs = None
         if mode == SHALLOW:
             outputs = self._variants.from_features(run, self._cuts[0], _combine(weights, past[self._cuts[0]]))
@@ -112,14 +164,14 @@ class Shortcut:
 
     def _guidance(self, track: Track, outputs: Sequence[Tensor]) -> list[Tensor]:
         """Return how this branch differs from its leader, or the first half of a guidance batch from the second."""
-        if _is_doubled(track.sample):
+        if track.trace.copies % 2 == 0:
             halves = [item.chunk(2) for item in outputs if item.shape[:1] == track.sample.shape[:1]]
             return [first - second for first, second in halves] if len(halves) == len(outputs) else []
         leader = self._tracks.leader(track)
         return [own - other for own, other in zip(outputs, leader.outputs, strict=True)] if leader else []
 
     def _one_branch(self, run: Run, track: Track, difference: Sequence[Tensor]) -> list[Tensor] | None:
-        if _is_doubled(track.sample):
+        if track.trace.copies % 2 == 0:
             run.skipped_work = run.route.work[-1] // 2
             second = self._variants.second_half(run, len(track.sample))
             return [torch.cat([item + change, item]) for item, change in zip(second, difference, strict=True)]
@@ -136,19 +188,19 @@ def _keep(track: Track, series: Hashable, values: Sequence[Tensor], depth: int) 
         past.pop()
 
 
+def _terms(track: Track) -> list[Sequence[Tensor]]:
+    """Return what the weights of a skipped step or of a correction are for."""
+    return [*track.past[SKIP], *track.past[SAMPLES], _aligned(track.sample, track.past[SKIP][0])]
+
+
 def _aligned(sample: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Return the sample in each result's shape, if it has it but for further channels: a mask, or a variance."""
-    shape = sample.shape
-    if sample.ndim < 2 or any(
-        item.ndim < 2 or (*item.shape[:1], *item.shape[2:]) != (shape[0], *shape[2:]) for item in outputs
-    ):
+    """Return the sample in its result's shape, if they line up."""
+    if not (pair := overlap(sample, outputs)):
         return []
-    spaces = [0, 0] * (sample.ndim - 2)
-    return [torch.constant_pad_nd(sample, [*spaces, 0, item.shape[1] - shape[1]]) for item in outputs]
-
-
-def _is_doubled(sample: Tensor) -> bool:
-    return sample.ndim > 0 and len(sample) % 2 == 0 and torch.equal(*sample.chunk(2))
+    missing = [whole - part for whole, part in zip(outputs[0].shape, pair[0].shape, strict=True)]
+    return [
+        torch.constant_pad_nd(pair[0], [n for size in missing[::-1] for n in (0, size)]) if any(missing) else pair[0]
+    ]
 
 
 def _combine(weights: Sequence[float], terms: Sequence[Sequence[Tensor]]) -> list[Tensor]:

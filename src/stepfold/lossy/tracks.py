@@ -18,6 +18,7 @@ from torch import Tensor
 from stepfold.base.calls import Call
 from stepfold.base.tensors import text_digest
 from stepfold.lossy.layout import Layout, read
+from stepfold.lossy.traces import Trace, copies_in
 
 _MAX_TRACKS = 8
 SAMPLES = "samples"  # the series of the samples that gave the kept results
@@ -27,9 +28,11 @@ SAMPLES = "samples"  # the series of the samples that gave the kept results
 class Track:
     conditioning: list[Tensor | float]
     sample: Tensor
+    trace: Trace  # which the branches of one request share
     step: int = 0
     moved: float = 0.0  # the sample's latest move, as a share of its size
     outputs: Sequence[Tensor] = ()  # of this step, once it has run
+    last: Sequence[Tensor] = ()  # those of the step before
     past: defaultdict[Hashable, deque[Sequence[Tensor]]] = field(default_factory=lambda: defaultdict(deque))
 
 
@@ -38,8 +41,8 @@ class Tracks(threading.local):
         self._layout, self._reach = layout, reach
         self._tracks: list[Track] = []
 
-    def follow(self, call: Call) -> Track | None:
-        """Return the call's track, moved on to its step, or None if the call is off the schedule."""
+    def follow(self, call: Call, whole: bool) -> Track | None:
+        """Return the call's track, moved on to its step, or None if the call is off the schedule. See `Trace`."""
         layout = self._layout
         tick, inputs = text_digest(read(call, layout.clock)), [*call.tensors, *call.numbers]
         conditioning: list[Any] = [inputs[i] for i in layout.conditioning]
@@ -53,19 +56,30 @@ class Tracks(threading.local):
         near = [item for item in waiting if item[1] <= (self._reach[item[0] + 1] if self._reach else math.inf)]
         if near:
             step, moved, track = min(near, key=lambda item: item[:2])
-            track.step, track.moved, track.sample, track.outputs = step + 1, moved, sample, ()
+            track.step, track.moved, track.sample = step + 1, moved, sample
+            track.last, track.outputs = track.outputs, ()
             return track
         if tick != layout.ticks[0]:
             self._tracks = []  # A finer schedule would meet this one again, and must not take it up.
             return None
         self._tracks = [track for track in self._tracks if track.step == 0][1 - _MAX_TRACKS :]
-        self._tracks.append(Track([x.clone() if isinstance(x, Tensor) else x for x in conditioning], sample))
+        alike = [track for track in self._tracks if torch.equal(track.sample, sample)]
+        if any(all(map(_equal, track.conditioning, conditioning)) for track in alike):  # The request starts again.
+            self._tracks, alike = [track for track in self._tracks if track not in alike], []
+        trace = alike[-1].trace if alike else Trace(len(layout.ticks), copies_in(sample), whole)
+        trace.settings += [value for i in layout.settings for value in _floats(inputs[i])]
+        self._tracks.append(Track([x.clone() if isinstance(x, Tensor) else x for x in conditioning], sample, trace))
         return self._tracks[-1]
 
     def leader(self, track: Track) -> Track | None:
         """Return the branch that has just taken this step on the same sample, if guidance makes a call for each."""
         others = (item for item in self._tracks if item.outputs and item.step == track.step)
         return next((item for item in others if torch.equal(item.sample, track.sample)), None)
+
+
+def _floats(setting: Any) -> list[float]:
+    """Integers name a class, and are no setting."""
+    return [x for x in (setting.flatten().tolist() if isinstance(setting, Tensor) else [setting]) if type(x) is float]
 
 
 def _equal(kept: Any, given: Any) -> bool:

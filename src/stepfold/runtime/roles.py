@@ -1,7 +1,7 @@
 """Guess each input's role from how it has changed. A wrong guess costs time, never a result."""
 
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from stepfold.base.calls import Call
@@ -27,8 +27,7 @@ class Roles:
 
     def __init__(self, call: Call, options: Options, fixed: Mapping[str, Role] | None = None) -> None:
         self.current, self._store = fixed, options.store
-        # A timestep is one number, or one for each item of the batch.
-        self._scalar = [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
+        self._scalar = scalars(call)
         self._remote = list(map(readback.is_remote, call.tensors))
         # To read a timestep on a GPU costs more than its part saves, unless that fetches or widens weights.
         self._unread = self._remote
@@ -89,19 +88,31 @@ class Roles:
 
     def _observed(self) -> dict[str, Role] | None:
         """Return None if nothing has changed to tell them by."""
-        columns = list(zip(*self._rows, strict=True))
-        rates = list(map(_novelty, columns))
-        fastest = max((rate for rate, scalar in zip(rates, self._scalar, strict=False) if not scalar), default=0)
-        if not fastest:
+        if (roles := tell_apart(self._rows, self._scalar)) is None:
             return None
-        roles = {}
-        for i, (column, rate, scalar) in enumerate(zip(columns, rates, self._scalar, strict=True)):
-            # A schedule comes round again, so its changes count rather than its new values.
-            if (_changes(column) if scalar else rate) <= fastest / 2:
-                roles[f"input_{i}"] = Role.CONDITIONING
-            elif scalar and not self._unread[i]:
-                roles[f"input_{i}"] = Role.TIMESTEP
-        return roles
+        return {f"input_{i}": role for i, role in roles.items() if role is Role.CONDITIONING or not self._unread[i]}
+
+
+def scalars(call: Call) -> list[bool]:
+    """Tell which tensors could be a timestep: one number, or one for each item of the batch."""
+    return [tensor.ndim == 0 or tensor.numel() == len(tensor) for tensor in call.tensors]
+
+
+def tell_apart(rows: Iterable[Sequence[Hashable]], scalar: Sequence[bool]) -> dict[int, Role] | None:
+    """Return the roles of the inputs that are not samples, from their values at each call; or None if none changes."""
+    columns = list(zip(*rows, strict=True))
+    rates = list(map(_novelty, columns))
+    fastest = max((rate for rate, is_scalar in zip(rates, scalar, strict=False) if not is_scalar), default=0)
+    if not fastest:
+        return None
+    roles = {}
+    for i, (column, rate, is_scalar) in enumerate(zip(columns, rates, scalar, strict=True)):
+        # A schedule comes round again, so its changes count rather than its new values.
+        if (_changes(column) if is_scalar else rate) <= fastest / 2:
+            roles[i] = Role.CONDITIONING
+        elif is_scalar:
+            roles[i] = Role.TIMESTEP
+    return roles
 
 
 def _changes(column: Sequence[Hashable]) -> int:
