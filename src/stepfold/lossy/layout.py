@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from weakref import WeakKeyDictionary
 
 from torch import Size
 
@@ -15,6 +16,8 @@ from stepfold.runtime.run import Route, Run
 
 # With fewer steps there is nothing to extrapolate from. The search's tables grow with the square of their number.
 MIN_STEPS, MAX_STEPS = 4, 2000
+
+_digests = WeakKeyDictionary[Route, str]()
 
 
 @dataclass
@@ -58,8 +61,9 @@ def read(call: Call, positions: Sequence[int]) -> list[Hashable]:
 
 
 def weights_of(route: Route) -> str:
-    # Scaling a LoRA for one call and scaling it back can leave a rounding error.
-    return text_digest(route.weights.digests, [f"{value:.9g}" for value in route.merged.values()])
+    if route not in _digests:  # Scaling a LoRA for one call and scaling it back can leave a rounding error.
+        _digests[route] = text_digest(route.weights.digests, [f"{value:.9g}" for value in route.merged.values()])
+    return _digests[route]
 
 
 def kind_of(run: Run) -> str:

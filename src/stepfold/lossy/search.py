@@ -40,6 +40,8 @@ _SPARE_DB = 6
 _PROBING_SEEDS, _BANDS = 3, 4
 # What ten times as many full steps gain, about.
 _DB_A_DECADE = 55
+# What placing the full steps and fitting again gain over a first try, about.
+_FITTING_GAIN_DB = 3
 # A rung is fitted again this many times at most, if it is no further than this from the floor.
 _REFITS, _WITHIN_REACH_DB = 2, 6
 # With so few full steps left, partial ones have too little to go on.
@@ -69,6 +71,11 @@ def _calibrating() -> Iterator[None]:
         raise _Unusable(summarise(error)) from error
 
 
+def _guess(count: int, spare: float) -> float:
+    """Return the number of full steps that would leave no margin, if `count` leave so many dB."""
+    return float(count * 10 ** (-max(spare, -AMPLE) / _DB_A_DECADE))
+
+
 class Search:
     def __init__(
         self,
@@ -91,7 +98,6 @@ class Search:
         self._narrow: dict[Stage, Narrowing] = {}
         self._rung: _Rung | None = None  # of the best recipes
         self._fitting: list[int] = []  # the seeds that the forecasts are fitted on
-        self._has_steered = False
         self.best: Recipes = {}
         self.seeds: list[int] = []  # those that choices are made on, hardest first
         self.trial = Trial()  # of the best recipes, on those seeds
@@ -217,10 +223,13 @@ class Search:
         # The highest rung that is known to fail, and the lowest that holds or is too dear
         low, high = 1, 2 + bisect.bisect(range(2, reuse.steps), limit, key=partial(reuse.cost, ladder))
         count = high - 1 if rival else min(high - 1, math.ceil(math.sqrt(reuse.steps)))
+        if reuse.steering and ladder == Ladder(SKIP) and low < count:
+            spare = self._first_steering(reuse.steering, reuse.schedule(ladder, count)) + _FITTING_GAIN_DB
+            count = min(max(round(_guess(count, spare)), low + 1), high - 1)
         while low < count < high:
             spare = self._climb(ladder, count)
             low, high = (low, count) if spare >= 0 else (count, high)
-            guess = count * 10 ** (-max(spare, -AMPLE) / _DB_A_DECADE)
+            guess = _guess(count, spare)
             if high - low <= 0.05 * high or (spare >= 0 and guess > count - 0.25):
                 break
             count = min(max(round(guess), low + 1), high - 1)
@@ -228,8 +237,6 @@ class Search:
     def _climb(self, ladder: Ladder, count: int) -> float:
         """Fit a rung and try it, and fit it again to what happened. Return its best margin over the floor."""
         floor, steering = self._floor, self._leader.steering
-        if steering and ladder.filler == SKIP and not self._has_steered:
-            self._first_steering(steering, self._leader.schedule(ladder, count))
         schedule, trial, best = self._leader.schedule(ladder, count), Trial(), -math.inf
         refits = _REFITS if steering and SKIP in schedule.modes else 0
         for attempt in range(1 + refits):
@@ -243,9 +250,9 @@ class Search:
                 break
         return best
 
-    def _first_steering(self, steering: Steering, schedule: Schedule) -> None:
-        """See whether corrections suit this sampler, and how errors in the sample come back from the model."""
-        self._has_steered, medians = True, {}
+    def _first_steering(self, steering: Steering, schedule: Schedule) -> float:
+        """See whether corrections suit this sampler, and what the model makes of errors. Return the margin."""
+        medians = {}
         for steering.strength in (0.0, 1.0):
             seeds = self._fitting if steering.strength else self._fitting[:_PROBING_SEEDS]
             trial = self._judge.score(self.install(self._reusing(schedule))[0], seeds, -math.inf)
@@ -253,6 +260,7 @@ class Search:
         steering.strength = max(medians, key=medians.__getitem__)
         if self._leader.matches(tried := trial.traces_of(next(iter(self._reuse)))):
             steering.learn_from(tried)
+        return margin(trial.samples, self._floor)
 
     def _try(
         self, narrow: Mapping[Stage, Narrowing], reusing: Recipes, floor: float, worst: float | None = None

@@ -157,6 +157,8 @@ class Shortcut:
                 _keep(track, cut, values, DEPTH[SHALLOW])
             if HALF in self._kept and (difference := self._guidance(track, outputs)):
                 _keep(track, HALF, difference, DEPTH[HALF])
+        slots = run.route.recording.outputs  # Where the original gives one tensor twice, an engine may give a copy.
+        outputs = [outputs[slots.index(slot)] for slot in slots]
         if SKIP in self._kept:
             _keep(track, SKIP, outputs, DEPTH[SKIP])
             _keep(track, SAMPLES, _aligned(track.sample, outputs), DEPTH[SKIP])
@@ -198,15 +200,17 @@ def _aligned(sample: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
     if not (pair := overlap(sample, outputs)):
         return []
     missing = [whole - part for whole, part in zip(outputs[0].shape, pair[0].shape, strict=True)]
-    return [
-        torch.constant_pad_nd(pair[0], [n for size in missing[::-1] for n in (0, size)]) if any(missing) else pair[0]
-    ]
+    padding = [edge for size in missing[::-1] for edge in (0, size)]
+    return [torch.constant_pad_nd(pair[0], padding) if any(missing) else pair[0]] * len(outputs)
 
 
 def _combine(weights: Sequence[float], terms: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Sum the first terms, as many as have a weight. Extrapolation cancels digits, so half types are widened."""
-    sums = [item.to(torch.promote_types(item.dtype, torch.float32)) * weights[0] for item in terms[0]]
-    for weight, term in list(zip(weights, terms, strict=False))[1:]:
-        for total, item in zip(sums, term, strict=True):
-            total.add_(item, alpha=weight)
-    return [total.to(item.dtype) for total, item in zip(sums, terms[0], strict=True)]
+    sums = {}
+    for place, first in enumerate(terms[0]):
+        if id(first) not in sums:
+            total = first.to(torch.promote_types(first.dtype, torch.float32)) * weights[0]
+            for weight, term in zip(weights[1:], terms[1:], strict=False):
+                total.add_(term[place], alpha=weight)
+            sums[id(first)] = total.to(first.dtype)
+    return [sums[id(first)] for first in terms[0]]

@@ -53,7 +53,8 @@ class Steering:
         # The same geometry in fewer dimensions
         short = np.linalg.qr(np.vstack([path.samples, path.given]).T, mode="r").T
         self._short = _Path(short[: steps + 1], short[steps + 1 :], short[steps + 1 :])
-        self._echoes = np.zeros(steps)  # how much the model's result changes with an error in its sample
+        # How much the rest of a result changes with an error in its sample: in step with that, and otherwise
+        self._responses, self._echoes = np.zeros((2, steps))
 
     def fit(self, computed: Sequence[bool], tried: Sequence[Trace] = ()) -> Fit:
         """`tried` are the exact requests again, under an earlier fit for these steps."""
@@ -65,9 +66,12 @@ class Steering:
         errors = (path.samples - self._exact.samples)[steps]
         changes = (path.computed - self._exact.given)[steps] - self._share[steps, None] * errors
         sizes = np.linalg.norm(errors, axis=1)
-        if (known := sizes > 1e-2 * sizes.mean()).any() if steps else False:
-            echoes = np.linalg.norm(changes, axis=1)[known] / sizes[known]
-            self._echoes = np.interp(range(self._steps), np.array(steps)[known], echoes)
+        if not (steps and (known := sizes > 1e-2 * sizes.mean()).any()):
+            return
+        errors, changes, places = errors[known] / sizes[known, None], changes[known] / sizes[known, None], np.array(steps)[known]
+        along = (changes * errors).sum(1)
+        across = np.linalg.norm(changes - along[:, None] * errors, axis=1)
+        self._responses, self._echoes = (np.interp(range(self._steps), places, item) for item in (along, across))
 
     def schedule(self, count: int) -> list[bool]:
         """Place so many full steps: start from even gaps, and move one step at a time while that helps."""
@@ -118,7 +122,8 @@ class Steering:
         fit, sample, history = Fit(), np.append(exact.samples[0], extra), list[tuple[np.ndarray, np.ndarray, float]]()
         damping = (_WEAK * np.median(abs(self._push))) ** 2 + 1e-30
         for number, (start, stop) in enumerate(zip(full, [*full[1:], self._steps], strict=True)):
-            rest = np.append(ran.computed[start] - self._share[start] * ran.samples[start], extra)
+            rest = self._responses[start] * sample
+            rest[:width] += ran.computed[start] - (self._share[start] + self._responses[start]) * ran.samples[start]
             if echoes is not None:
                 rest[width + number] = echoes[start] * np.linalg.norm(sample - np.append(exact.samples[start], extra))
             history = [(rest, sample, self._share[start]), *history][: DEPTH[SKIP]]
@@ -134,10 +139,12 @@ class Steering:
                 after = (keep + push * share) * sample + push * (forecast @ terms)
                 after[:width] += ran.samples[step + 1] - keep * ran.samples[step] - push * ran.given[step]
                 # Each step until the next full one takes an equal part of the error away.
-                wanted = (1 - 1 / (stop - step)) * sample
-                wanted[:width] += exact.samples[step + 1] - (1 - 1 / (stop - step)) * exact.samples[step]
+                left = 1 - 1 / max(1, min(stop, self._steps - 1) - step)
+                wanted = left * sample
+                wanted[:width] += exact.samples[step + 1] - left * exact.samples[step]
                 # The first step is left as it is, so that a request which the plan does not fit can still be exact.
-                gain = self.strength * push / max(push**2, damping) if step else 0.0
+                # Nothing shows what the last one's result does.
+                gain = self.strength * push / max(push**2, damping) if 0 < step < self._steps - 1 else 0.0
                 correction = gain * (inverse @ (terms @ (wanted - after)))
                 sample = after + push * (correction @ terms)
                 if echoes is None:

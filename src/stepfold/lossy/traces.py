@@ -56,8 +56,9 @@ class Trace:
 
 
 def overlap(sample: Tensor, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
-    """Return views of a sample and of its one result, without the further channels of either: a mask, or a variance."""
-    if len(outputs) != 1 or (result := outputs[0]).ndim != sample.ndim:
+    """Return views of a sample and of its result, without the further channels of either: a mask, or a variance."""
+    # diffusers' results hold their one tensor twice.
+    if len(set(map(id, outputs))) != 1 or (result := outputs[0]).ndim != sample.ndim:
         return None
     axes = [i for i, sizes in enumerate(zip(sample.shape, result.shape, strict=True)) if sizes[0] != sizes[1]]
     if not axes:
