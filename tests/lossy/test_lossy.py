@@ -4,10 +4,13 @@ import copy
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import diffusers
 import numpy as np
 import pytest
 import torch
+from diffusers.hooks import apply_layerwise_casting
 from helpers import agree, error, only, pair, stages
 from PIL import Image
 from pipelines import PIPELINES
@@ -15,8 +18,11 @@ from torch import nn
 
 import stepfold
 from stepfold.base.accuracy import psnr
+from stepfold.base.libraries import unclipped_results
 from stepfold.lossy import planning, quality
 from stepfold.lossy.forecast import Forecaster, Series
+from stepfold.lossy.sampler import identify, moments
+from stepfold.lossy.traces import Trace
 
 STEPS, FLOOR = 12, 40
 
@@ -24,7 +30,8 @@ STEPS, FLOOR = 12, 40
 @pytest.fixture(autouse=True)
 def brief_search(monkeypatch):
     """Choices must not depend on how busy the machine is."""
-    monkeypatch.setattr(planning, "_SAMPLES", 6)
+    monkeypatch.setattr(planning, "_SAMPLES", 8)
+    monkeypatch.setattr(planning, "_MORE", 1)
     monkeypatch.setattr(planning, "_LEAST_SPEEDUP", 0)
     monkeypatch.setattr("stepfold.lossy.search._LEAST_SHARE", 0)
 
@@ -44,20 +51,21 @@ class Flow(nn.Module):
         return self.leave(hidden)
 
 
-def steps_of(model, seed, steps=STEPS, rows=6, guidance=None, start=0, churn=0.0, device="cpu"):
+def steps_of(model, seed, steps=STEPS, rows=6, guidance=None, start=0, churn=0.0, scale=2.0, history=0.0, device="cpu"):
     """Yield the sample after each step."""
     generator = torch.Generator().manual_seed(seed)
     x, prompt = (torch.randn(1, rows, 32, generator=generator).to(device) for _ in range(2))
-    empty = torch.zeros_like(prompt)
+    empty = last = torch.zeros_like(prompt)
     for step in range(start, steps):
         t = torch.tensor(1 - step / steps, device=device)
         if guidance == "batch":
-            velocity = torch.lerp(*model(torch.cat([x, x]), t, torch.cat([empty, prompt])).chunk(2), 2.0)
+            velocity = torch.lerp(*model(torch.cat([x, x]), t, torch.cat([empty, prompt])).chunk(2), scale)
         elif guidance == "calls":
-            velocity = torch.lerp(model(x, t, empty), model(x, t, prompt), 2.0)
+            velocity = torch.lerp(model(x, t, empty), model(x, t, prompt), scale)
         else:
             velocity = model(x, t, prompt)
-        x = x - velocity / steps + churn * torch.randn(x.shape, generator=generator).to(device)
+        slope, last = velocity + history * (velocity - last if step > start else 0), velocity
+        x = x - slope / steps + churn * torch.randn(x.shape, generator=generator).to(device)
         yield x
 
 
@@ -131,6 +139,129 @@ def test_the_exact_plan_stays_if_nothing_meets_the_floor_or_time_runs_out():
         assert not report.lossy.methods and reason in report.lossy.reason and "The exact plan stays" in str(report)
         agree(fast, reference, lambda model: request(model, 50))
         assert reason in str(stepfold.report(fast))
+
+
+def test_a_search_that_finds_nothing_is_stored_for_the_same_requests_only():
+    _, reference, first = planned(200)
+    again, other = (planned(200, model=copy.deepcopy(reference), churn=churn)[2].lossy for churn in (0, 0.1))
+    assert (again.from_store, again.reason) == (True, first.lossy.reason)
+    assert not (first.lossy.from_store or other.from_store)
+
+
+@pytest.mark.parametrize("guidance", ["batch", "calls"])
+def test_other_guidance_or_another_sampler_runs_exactly(guidance):
+    fast, reference, _ = planned(guidance=guidance)
+    first = request(fast, 50, guidance=guidance)
+    for change, reason in (({"scale": 2.5}, "guidance"), ({"scale": 1.0}, "guidance"), ({"churn": 0.003}, "sampler")):
+        agree(fast, reference, partial(request, seed=50, guidance=guidance, **change))
+        assert reason in stepfold.report(fast).lossy.reason
+    # A sampler of the second order starts as Euler's does, so one step may have been forecast by then.
+    count, actual = lossy_calls(fast, partial(request, fast, 50, guidance=guidance, history=0.5))
+    assert psnr(actual, request(reference, 50, guidance=guidance, history=0.5)) >= FLOOR
+    assert count <= 4 and "sampler" in stepfold.report(fast).lossy.reason
+    assert torch.equal(request(fast, 50, guidance=guidance), first) and stepfold.report(fast).lossy.reason is None
+
+
+@pytest.mark.parametrize("settings", [{"churn": 0.05}, {"history": 0.5}], ids=["noisy", "second order"])
+def test_one_plan_serves_the_range_of_guidance_that_the_search_saw(settings):
+    fast, reference = pair(Flow(), backend="torch")
+    ask = partial(request, guidance="batch", rows=64, **settings)
+    stepfold.warmup(fast, lambda seed: ask(fast, seed, scale=[2, 5][seed % 2]), min_psnr=FLOOR, methods="steps")
+    for scale, fits in ((2, True), (3.3, True), (5, True), (8, False)):
+        count, actual = lossy_calls(fast, partial(ask, fast, 50, scale=scale))
+        assert count == STEPS if fits else count <= 2
+        assert psnr(actual, ask(reference, 50, scale=scale)) >= FLOOR - 1
+    assert lossy_calls(fast, partial(request, fast, 50, guidance="batch", rows=64))[0] <= 2
+
+
+def test_a_guidance_scale_that_the_model_takes_is_watched_too():
+    class Distilled(Flow):
+        def forward(self, x, t, prompt, scale):
+            return super().forward(x, t, prompt * scale)
+
+    def ask(model, seed, scale):
+        return request(partial(model, scale=torch.tensor([scale])), seed)
+
+    fast, reference = pair(Distilled(), backend="torch")
+    stepfold.warmup(fast, lambda seed: ask(fast, seed, 1.0 + seed % 2), min_psnr=FLOOR, methods="steps")
+    assert lossy_calls(fast, partial(ask, fast, 50, 1.5))[0] == STEPS
+    agree(fast, reference, partial(ask, seed=50, scale=3.0))
+    assert "guidance scale" in stepfold.report(fast).lossy.reason
+
+
+def test_a_request_whose_results_are_hard_to_forecast_gets_more_full_steps():
+    class Restless(Flow):
+        def forward(self, x, t, prompt):
+            return super().forward(x, t, prompt) + (prompt[..., :1] - 8).relu() * torch.sin(9 * t + 3 * prompt)
+
+    fast, _, report = planned(model=Restless())
+    assert lossy_calls(fast, partial(request, fast, 50))[0] == STEPS
+    count, _ = lossy_calls(fast, partial(request, lambda x, t, prompt: fast(x, t, prompt + 9), 50))
+    assert count == report.lossy.schedules["Restless"].index("F", 1) + 1 < STEPS
+    assert "strayed from its forecast" in str(stepfold.report(fast))
+
+
+def test_corrections_take_fewer_full_steps_than_forecasts_alone(monkeypatch):
+    _, reference, steered = planned(55, steps=24)
+    monkeypatch.setattr("stepfold.lossy.reuse.is_regular", lambda *_: False)
+    plain = planned(55, model=copy.deepcopy(reference), steps=24, search_seconds=500)[2]
+    assert steered.lossy.methods["Flow"]["steps"] > plain.lossy.methods["Flow"]["steps"]
+
+
+def test_the_report_says_when_fewer_steps_would_do():
+    class Pipeline:
+        components = None
+
+        def __init__(self):
+            self.flow, self.scheduler = Flow(), diffusers.FlowMatchEulerDiscreteScheduler()
+
+        def __call__(self, seed):
+            x, prompt = torch.randn(2, 1, 6, 32, generator=torch.Generator().manual_seed(seed))
+            self.scheduler.set_timesteps(40)
+            for t in self.scheduler.timesteps:
+                x = self.scheduler.step(self.flow(x, t / 1000, prompt), t, x).prev_sample
+            return x
+
+    pipe = stepfold.accelerate(Pipeline(), backend="torch", progress=False)
+    own = pipe.scheduler
+    low, high = (stepfold.warmup(pipe, pipe, min_psnr=floor, methods="guidance") for floor in (30, 150))
+    assert "FlowMatchEulerDiscreteScheduler with 36 steps" in low.lossy.advice in str(low)
+    assert high.lossy.advice is None and pipe.scheduler is own and len(own.timesteps) == 40
+
+
+@pytest.mark.parametrize("kind", ["epsilon", "v_prediction", "sample"])
+def test_results_within_the_bounds_are_those_that_the_scheduler_does_not_clip(kind):
+    scheduler = diffusers.DDIMScheduler(prediction_type=kind, clip_sample_range=0.8)
+    scheduler.set_timesteps(5)
+    sample, result = 2 * torch.randn(2, 1000)
+    for t, (slope, width) in zip(scheduler.timesteps, unclipped_results(scheduler), strict=True):
+        picture = scheduler.step(result, t, sample).pred_original_sample
+        assert torch.equal(picture.abs() < 0.8, (result - slope * sample).abs() < width)
+    assert not unclipped_results(diffusers.DDIMScheduler(clip_sample=False)) and not unclipped_results(None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_samplers_weights_and_guidance_are_read_from_the_samples(seed):
+    random, traces = np.random.default_rng(seed), [Trace(5, 1, True) for _ in range(3)]
+    keep, push, scales = random.uniform(0.8, 1.2, 5), random.uniform(-0.3, -0.1, 5), random.uniform(1, 8, 3)
+    for trace, scale in zip(traces, scales, strict=True):
+        sample = random.normal(size=300)
+        for step in range(5):
+            plain = sample + 0.3 * random.normal(size=300)
+            trace.samples[step], trace.given[step] = sample, [plain, plain + 0.1 * random.normal(size=300)]
+            sample = keep[step] * sample + push[step] * (plain + scale * (trace.given[step][1] - plain))
+    weights, guidance = identify(np.array([[moments(x, step, (), 1) for step in range(4)] for x in traces]), 2)
+    assert weights == pytest.approx(np.stack([keep, push], 1)[:4], rel=1e-3)
+    assert guidance[:, 0] == pytest.approx(scales, rel=1e-3)
+
+
+def test_packed_weights_take_a_plan():
+    model = Flow()
+    apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32, None)
+    fast, reference, report = planned(methods=["steps", "features", "int8"], model=model)
+    assert report.lossy.methods and model.leave.weight.dtype is torch.float8_e4m3fn and only(fast).passes["unpack"]
+    count, actual = lossy_calls(fast, partial(request, fast, 50))
+    assert count == STEPS and FLOOR - 3 < psnr(actual, request(reference, 50)) < 100
 
 
 def test_a_run_that_ignores_its_seed_gets_no_plan():
@@ -217,10 +348,12 @@ def test_a_pipeline_with_a_controlnet_skips_the_same_steps_in_both(monkeypatch):
     (pipe, call), (plain, _) = PIPELINES["sd15_controlnet"](), PIPELINES["sd15_controlnet"]()
     stepfold.accelerate(pipe, backend="torch", strict=True, progress=False)
     report = stepfold.warmup(pipe, lambda seed: call(pipe, seed, num_inference_steps=6), min_psnr=15, methods="steps")
-    assert report.lossy.schedules["unet"] == report.lossy.schedules["controlnet"]
+    assert "FF" + report.lossy.schedules["unet"][2:] == report.lossy.schedules["controlnet"] != "F" * 6
     before = stages(pipe)["unet"].lossy_calls
     assert 15 < psnr(call(pipe, 7, num_inference_steps=6), call(plain, 7, num_inference_steps=6)) < 90
     assert stages(pipe)["unet"].lossy_calls == before + 6
+    for change in ({"guidance_scale": 1.5}, {"eta": 1.0}):  # The ControlNet stops with the UNet, and in time.
+        agree(pipe, plain, lambda item, change=change: call(item, 7, num_inference_steps=6, **change))
     for item in (pipe, plain):  # A change in one stage stops the others too.
         next(item.text_encoder.parameters()).mul_(1.1)
     agree(pipe, plain, lambda item: call(item, 7, num_inference_steps=6))

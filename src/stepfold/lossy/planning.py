@@ -32,9 +32,9 @@ from stepfold.runtime.stage import Stage
 DEFAULT_SECONDS = 600.0
 _FIRST_SEED = 100  # beyond those of the exact warm-up
 # The pictures to choose on, and as many again to hold back; and the fewest requests for either.
-_SAMPLES, _FEWEST_SEEDS = 10, 3
+_SAMPLES, _FEWEST_SEEDS = 8, 3
 # It takes up to this many times as many if their requests last no longer than this.
-_MORE, _BRIEF_SECONDS = 2.4, 10
+_MORE, _BRIEF_SECONDS = 3, 10
 # Fewer steps are worth advising if they take this share of a plan's time.
 _FEWER = 0.9
 # A search takes about this many requests for each seed that it chooses on.
@@ -172,15 +172,16 @@ class _Planner:
         while search.best:
             shortcuts, agreement = search.install(search.best)
             held = self.judge.score(shortcuts, seeds, floor)
-            good = margin(held.samples, floor, search.trial.samples) >= 0 and not agreement.misses
+            spare = margin(held.samples, floor, search.trial.samples)
+            good = spare >= 0 and not agreement.misses
             self._say(f"held-back seeds: worst {min(held.samples):.1f} dB, {'kept' if good else 'stepping back'}")
             if good:
                 return held
-            # The worst now have a part in the choice, so others take their place.
-            worst = sorted(held.scores, key=lambda seed: min(held.scores[seed]))[:2]
-            search.seeds = [*worst, *search.seeds]
-            seeds = [*(seed for seed in seeds if seed not in worst), *self._new_seeds(len(worst))]
-            if not search.retreat():
+            # The worst now has a part in the choice, so another takes its place.
+            worst = min(held.scores, key=lambda seed: min(held.scores[seed]))
+            search.seeds = [worst, *search.seeds]
+            seeds = [*(seed for seed in seeds if seed != worst), *self._new_seeds(1)]
+            if not search.retreat(spare):
                 break
         raise _NoPlan("no lossy method that is faster keeps to it")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -38,21 +37,22 @@ class Ladder:
 
 
 class Reuse:
-    def __init__(
-        self, observer: Observer, shares: Mapping[float, float], exact: Sequence[Trace], bounds: Bounds
-    ) -> None:
+    def __init__(self, observer: Observer, shares: Mapping[float, float], bounds: Bounds) -> None:
         """`shares` gives the work that each cut really keeps."""
         self._series, self._shares = observer.series, shares
         self.steps = len(observer.moves)
         self.importance = np.ones(self.steps)  # how much a relative error at each step costs the whole output
         self._reach = (3 * observer.moves + 0.05).tolist()
-        self.bounds, self._exact = bounds if len(bounds) == self.steps else (), exact
+        self._bounds = bounds if len(bounds) == self.steps else ()
         self._spacings: dict[tuple[str, float | None], list[list[bool]]] = {}
+        # Without it, as where results do not line up with the sample, each forecast is fitted to its own step.
+        self.steering: Steering | None = Steering(self.steps, self._bounds)
 
-    @cached_property
-    def steering(self) -> Steering | None:
-        """Without it, as where results do not line up with the sample, each forecast is fitted to its own step."""
-        return Steering(self._exact, self.steps, self.bounds) if is_regular(self._exact, self.steps) else None
+    def aim_at(self, exact: Sequence[Trace]) -> None:
+        """Take the requests to fit to. This comes first."""
+        self._exact, self.steering = exact, self.steering if is_regular(exact, self.steps) else None
+        if self.steering:
+            self.steering.aim_at(exact)
 
     def ladders(self, methods: Collection[str]) -> list[Ladder]:
         """Return the likeliest first."""
@@ -86,7 +86,7 @@ class Reuse:
             fit = self.steering.fit([mode != SKIP for mode in schedule.modes], tried)
             coefficients = [new or old for new, old in zip(fit.forecasts, coefficients, strict=True)]
             corrections = fit.corrections
-        return Recipe(schedule.modes, coefficients, schedule.cut, self._reach, {}, corrections, self.bounds)
+        return Recipe(schedule.modes, coefficients, schedule.cut, self._reach, {}, corrections, self._bounds)
 
     def matches(self, tried: Sequence[Trace]) -> bool:
         """Tell whether these are the exact requests again, each followed to its end."""

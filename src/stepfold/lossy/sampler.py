@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from stepfold.lossy.traces import MEMORY, Trace
 
@@ -32,7 +33,13 @@ def moments(trace: Trace, step: int, bounds: Bounds, memory: int = MEMORY) -> np
     if bounds:
         counted &= abs(first - bounds[step][0] * sample) <= 1.001 * bounds[step][1]
     rows *= counted
-    return np.nan_to_num(rows @ rows.T / max(1, int(np.count_nonzero(counted))), copy=False, posinf=0, neginf=0)
+    return np.nan_to_num(products_of(rows) / max(1, int(np.count_nonzero(counted))), copy=False, posinf=0, neginf=0)
+
+
+def products_of(rows: np.ndarray) -> np.ndarray:
+    """NumPy's own product starts threads, which then spin on the cores that the next step needs."""
+    tensor = torch.from_numpy(rows)
+    return (tensor @ tensor.T).numpy()
 
 
 def solve(products: np.ndarray, target: np.ndarray, ridge: float = 1e-11) -> np.ndarray:

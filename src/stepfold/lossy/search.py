@@ -97,7 +97,8 @@ class Search:
         self._reuse: dict[Stage, Reuse] = {}
         self._narrow: dict[Stage, Narrowing] = {}
         self._rung: _Rung | None = None  # of the best recipes
-        self._fitting: list[int] = []  # the seeds that the forecasts are fitted on
+        self._exact = Trial()  # the requests that forecasts are fitted to
+        self._has_retreated = False
         self.best: Recipes = {}
         self.seeds: list[int] = []  # those that choices are made on, hardest first
         self.trial = Trial()  # of the best recipes, on those seeds
@@ -130,13 +131,19 @@ class Search:
                 if not (self._rung and self._rung.schedule.cost < _CHEAP):
                     self._descend(ladder)
 
-    def retreat(self) -> bool:
-        """Step back after new seeds fell short. Return False if nothing lossy is left."""
+    def retreat(self, spare: float) -> bool:
+        """Step back after new seeds left this margin, which is too little. Return False if no plan is left."""
         if rung := self._rung:
-            count = rung.count
-            while (count := math.ceil(1.1 * count)) < self._leader.steps:
-                if self._climb(rung.ladder, count) >= 0:
+            self._trace(self.install({})[0])
+            for stage, reuse in self._reuse.items():
+                reuse.aim_at(self._exact.traces_of(stage))
+            # Fitting to the seed that fell short may be enough, once.
+            again, self._has_retreated = not self._has_retreated and spare > -_FITTING_GAIN_DB, True
+            count = rung.count if again else math.ceil(1.1 * rung.count)
+            while count < self._leader.steps:
+                if (spare := self._climb(rung.ladder, count)) >= 0:
                     return True
+                count = max(count + 1, round(_guess(count, spare)))
             self._rung = None
         elif self._narrow:
             self._narrow.popitem()
@@ -189,19 +196,21 @@ class Search:
         cuts = {most: find_cut(graph, most) for most in CUTS if METHOD_OF[SHALLOW] in self._methods}
         shares = {most: cut.share for most, cut in cuts.items() if cut}
         observers = {stage: Observer(len(self._layouts[stage].ticks)) for stage in loops}
-        shortcuts, exact = self.install({})[0], Trial()
+        shortcuts = self.install({})[0]
         for stage, observer in observers.items():
             shortcuts[stage].observe(observer, tuple(shares) if stage is loops[0] else ())
-        for seed in self.seeds:
-            with listening(shortcuts) as exact.traces[seed]:
+        self._trace(shortcuts)
+        for stage, observer in observers.items():
+            if SKIP in observers[loops[0]].series and SKIP in observer.series:
+                self._reuse[stage] = Reuse(observer, shares, self._bounds)
+                self._reuse[stage].aim_at(self._exact.traces_of(stage))
+
+    def _trace(self, shortcuts: Mapping[Stage, Shortcut]) -> None:
+        """Follow an exact request for each seed that is new to the search."""
+        for seed in [seed for seed in self.seeds if seed not in self._exact.traces]:
+            with listening(shortcuts) as traces:
                 self._judge.watch(shortcuts, seed)
-        if SKIP in observers[loops[0]].series:
-            self._fitting = list(self.seeds)
-            self._reuse = {
-                stage: Reuse(item, shares, exact.traces_of(stage), self._bounds)
-                for stage, item in observers.items()
-                if SKIP in item.series
-            }
+            self._exact.traces[seed] = traces
 
     def _weigh_steps(self) -> None:
         """See how much errors in each part of the schedule cost the whole output."""
@@ -241,12 +250,12 @@ class Search:
         refits = _REFITS if steering and SKIP in schedule.modes else 0
         for attempt in range(1 + refits):
             recipes = self._reusing(schedule, trial)
-            # A first fit runs to the end, to give the next one its requests.
+            # Until the last fit, a trial runs to its end, to give the next one its requests.
             trial = self._try(self._narrow, recipes, floor, floor - AMPLE if attempt < refits else floor)
             if trial.holds(floor):
                 self._rung = _Rung(ladder, count, schedule)
             best = max(best, margin(trial.samples, floor))
-            if best >= 0 or best < -_WITHIN_REACH_DB / (1 + attempt):
+            if (attempt and best >= 0) or best < -_WITHIN_REACH_DB / (1 + attempt):
                 break
         return best
 
@@ -254,7 +263,7 @@ class Search:
         """See whether corrections suit this sampler, and what the model makes of errors. Return the margin."""
         medians = {}
         for steering.strength in (0.0, 1.0):
-            seeds = self._fitting if steering.strength else self._fitting[:_PROBING_SEEDS]
+            seeds = self.seeds if steering.strength else self.seeds[:_PROBING_SEEDS]
             trial = self._judge.score(self.install(self._reusing(schedule))[0], seeds, -math.inf)
             medians[steering.strength] = statistics.median(min(trial.scores[seed]) for seed in seeds[:_PROBING_SEEDS])
         steering.strength = max(medians, key=medians.__getitem__)
@@ -284,8 +293,7 @@ class Search:
         skips = "".join(mode if mode == SKIP and step > 1 else FULL for step, mode in enumerate(schedule.modes))
         recipes = {}
         for stage, reuse in self._reuse.items():
-            known = Trial(traces={seed: tried.traces.get(seed, {}) for seed in self._fitting} if tried else {})
-            traces = known.traces_of(stage)
+            traces = tried.traces_of(stage) if tried else []
             own = schedule if reuse is self._leader else replace(schedule, modes=skips, cut=None)
             recipes[stage] = reuse.recipe(own, traces if reuse.matches(traces) else ())
         return recipes

@@ -42,19 +42,23 @@ class Fit:
 
 
 class Steering:
-    def __init__(self, exact: Sequence[Trace], steps: int, bounds: Bounds) -> None:
+    def __init__(self, steps: int, bounds: Bounds) -> None:
+        self._steps, self._bounds, self.strength = steps, bounds, 1.0  # of the corrections
+        # How much the rest of a result changes with an error in its sample: in step with that, and otherwise
+        self._responses, self._echoes = np.zeros((2, steps))
+
+    def aim_at(self, exact: Sequence[Trace]) -> None:
+        """Take the requests to fit to. This comes first."""
+        steps, bounds = self._steps, self._bounds
         products = np.array([[moments(trace, step, bounds, 1) for step in range(steps - 1)] for trace in exact])
         weights, self._guidance = identify(products, len(exact[0].given[0]))
         self._keep, self._push = np.vstack([weights, weights[-1:]]).T  # the weights of the sample and of the result
-        self._steps, self.strength = steps, 1.0  # of the corrections
         self._exact = path = self._path(exact)
         # Predicted noise is mostly the sample itself, so only the rest is forecast.
         self._share = (path.given * path.samples[:-1]).sum(1) / np.maximum((path.samples[:-1] ** 2).sum(1), 1e-30)
         # The same geometry in fewer dimensions
         short = np.linalg.qr(np.vstack([path.samples, path.given]).T, mode="r").T
         self._short = _Path(short[: steps + 1], short[steps + 1 :], short[steps + 1 :])
-        # How much the rest of a result changes with an error in its sample: in step with that, and otherwise
-        self._responses, self._echoes = np.zeros((2, steps))
 
     def fit(self, computed: Sequence[bool], tried: Sequence[Trace] = ()) -> Fit:
         """`tried` are the exact requests again, under an earlier fit for these steps."""
@@ -68,7 +72,11 @@ class Steering:
         sizes = np.linalg.norm(errors, axis=1)
         if not (steps and (known := sizes > 1e-2 * sizes.mean()).any()):
             return
-        errors, changes, places = errors[known] / sizes[known, None], changes[known] / sizes[known, None], np.array(steps)[known]
+        errors, changes, places = (
+            errors[known] / sizes[known, None],
+            changes[known] / sizes[known, None],
+            np.array(steps)[known],
+        )
         along = (changes * errors).sum(1)
         across = np.linalg.norm(changes - along[:, None] * errors, axis=1)
         self._responses, self._echoes = (np.interp(range(self._steps), places, item) for item in (along, across))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepfold.lossy.sampler import Bounds, Sampler, is_regular, solve
+from stepfold.lossy.sampler import Bounds, Sampler, is_regular, products_of, solve
 from stepfold.lossy.traces import MEMORY, Trace
 
 SETTINGS = "a setting such as the guidance scale differs"
@@ -54,5 +54,5 @@ def _surprise(trace: Trace, step: int) -> float:
         rows.append(np.tile(trace.samples[step], len(trace.computed[step])))
     if len(set(map(len, rows))) > 1:  # A guidance branch has stopped.
         return 0.0
-    target, terms = rows[0], np.array(rows[1:], float)
-    return float(np.sqrt(np.mean((target - solve(terms @ terms.T, terms @ target) @ terms) ** 2)))
+    products = products_of(np.array(rows, float)) / len(rows[0])
+    return float(np.sqrt(abs(products[0, 0] - solve(products[1:, 1:], products[0, 1:]) @ products[0, 1:])))
