@@ -255,11 +255,41 @@ def test_the_samplers_weights_and_guidance_are_read_from_the_samples(seed):
     assert guidance[:, 0] == pytest.approx(scales, rel=1e-3)
 
 
+def test_a_whole_loop_takes_a_plan_and_is_whole_again_without_it():
+    class Policy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.flow = Flow()
+
+        def act(self, observation):
+            x = torch.randn(observation.shape)
+            for step in range(STEPS):
+                x = x - self.flow(x, torch.tensor(1 - step / STEPS), observation) / STEPS
+            return x
+
+    def ask(model, seed):
+        torch.manual_seed(seed)
+        return model.act(torch.randn(1, 6, 32))
+
+    fast, reference = pair(Policy(), backend="torch")
+    report = stepfold.warmup(fast, partial(ask, fast), min_psnr=FLOOR, methods="steps")
+    before = stages(fast)
+    assert report.lossy.methods["flow"]["steps"] and FLOOR - 3 < psnr(ask(fast, 50), ask(reference, 50)) < 100
+    assert stages(fast)["flow"].lossy_calls == before["flow"].lossy_calls + STEPS
+    for options in ({"min_psnr": 200, "methods": "steps"}, {}):
+        stepfold.warmup(fast, partial(ask, fast), **options)
+        before = stages(fast)
+        agree(fast, reference, partial(ask, seed=50))
+        assert stages(fast)["flow"] == before["flow"]
+
+
 def test_packed_weights_take_a_plan():
-    model = Flow()
-    apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32, None)
-    fast, reference, report = planned(methods=["steps", "features", "int8"], model=model)
-    assert report.lossy.methods and model.leave.weight.dtype is torch.float8_e4m3fn and only(fast).passes["unpack"]
+    fast = Flow()
+    reference = copy.deepcopy(fast)
+    for model in (fast, reference):
+        apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32, None)
+    report = stepfold.warmup(stepfold.accelerate(fast, strict=True), partial(request, fast), min_psnr=FLOOR)
+    assert report.lossy.methods and fast.leave.weight.dtype is torch.float8_e4m3fn and only(fast).passes["unpack"]
     count, actual = lossy_calls(fast, partial(request, fast, 50))
     assert count == STEPS and FLOOR - 3 < psnr(actual, request(reference, 50)) < 100
 

@@ -57,6 +57,7 @@ class Judge:
         self.stages, self.deadline, self._run, self._eager = stages, deadline, run, eager
         self._references: dict[int, list[Item]] = {}
         self._exact_seconds: dict[int, float] = {}
+        self._plain: set[int] = set()  # the seeds that were timed with nothing watching, and whole loops whole
         self.reserve = 0.0  # seconds before the deadline that are spoken for
 
     @property
@@ -69,11 +70,12 @@ class Judge:
 
     def install(self, shortcuts: Mapping[Stage, Shortcut]) -> None:
         for stage in self.stages:
-            stage.shortcut = shortcuts.get(stage)
+            stage.shortcut, stage.is_open = shortcuts.get(stage), bool(shortcuts)
 
     def watch(self, shortcuts: Mapping[Stage, Shortcut], seed: int) -> list[Item]:
         """Perform a request under shortcuts that change nothing."""
         items, self._exact_seconds[seed] = self._request(shortcuts, seed)
+        self._plain.update([] if shortcuts else [seed])
         if not self._eager:
             self._references[seed] = items
         return items
@@ -87,7 +89,7 @@ class Judge:
                 actual, seconds = self._request(shortcuts, seed)
             trial.scores[seed], error = compare(actual, expected)
             trial.error = max(trial.error, error)
-            trial.gains.append(self._exact_seconds[seed] / seconds)
+            trial.gains += [self._exact_seconds[seed] / seconds] * (seed in self._plain)
             if min(trial.scores[seed]) < floor:
                 break
         return trial

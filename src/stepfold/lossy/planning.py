@@ -28,6 +28,7 @@ from stepfold.lossy.search import Recipes, Search
 from stepfold.lossy.shortcut import Shortcut
 from stepfold.reports import LossyReport
 from stepfold.runtime.stage import Stage
+from stepfold.runtime.warmup import warm_up
 
 DEFAULT_SECONDS = 600.0
 _FIRST_SEED = 100  # beyond those of the exact warm-up
@@ -60,6 +61,7 @@ def plan(target: Any, stages: Sequence[Stage], run: Callable[[int], Any], goal: 
 
     `exact` is the PSNR of the exact engines, which stand in for the slower original if it is ample.
     """
+    _warm_up_inside_loops(stages, run)
     planner = _Planner(target, stages, run, goal, eager=exact < goal.floor + AMPLE)
     shortcuts: Mapping[Stage, Shortcut] = {}
     try:
@@ -79,9 +81,20 @@ def plan(target: Any, stages: Sequence[Stage], run: Callable[[int], Any], goal: 
     return error
 
 
+def _warm_up_inside_loops(stages: Sequence[Stage], run: Callable[[int], Any]) -> None:
+    """A plan acts on each step of a whole loop, so the layers that the loop calls need engines of their own."""
+    if any(stage.router and stage.router.speculates for stage in stages):
+        try:
+            for stage in stages:
+                stage.is_open = True
+            warm_up(lambda: list(stages), run)
+        finally:
+            remove(stages)
+
+
 def remove(stages: Sequence[Stage]) -> None:
     for stage in stages:
-        stage.shortcut = None
+        stage.shortcut, stage.is_open = None, False
         _reports.pop(stage, None)
 
 
@@ -97,7 +110,7 @@ class _Planner:
         self, target: Any, stages: Sequence[Stage], run: Callable[[int], Any], goal: Goal, eager: bool
     ) -> None:
         self.start, self._goal, self._options = time.monotonic(), goal, stages[0].options
-        self.judge = Judge([stage for stage in stages if stage.router], run, self.start + goal.seconds, eager)
+        self.judge = Judge(stages, run, self.start + goal.seconds, eager)
         self._target, self._seeds = target, itertools.count(_FIRST_SEED)
         self._spare: list[int] = []  # the seeds that only showed what the calls look like
 
@@ -155,7 +168,7 @@ class _Planner:
 
     def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], list[Item]]:
         """Return the recorders of the stages that ran, in the order of a request, and the first output."""
-        recorders, outputs = {stage: Recorder(stage) for stage in self.judge.stages}, []
+        recorders, outputs = {stage: Recorder(stage) for stage in self.judge.stages if stage.router}, []
         for seed in seeds:
             for recorder in recorders.values():
                 recorder.requests.append([])

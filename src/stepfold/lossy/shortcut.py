@@ -210,7 +210,7 @@ def _combine(weights: Sequence[float], terms: Sequence[Sequence[Tensor]]) -> lis
     for place, first in enumerate(terms[0]):
         if id(first) not in sums:
             total = first.to(torch.promote_types(first.dtype, torch.float32)) * weights[0]
-            for weight, term in zip(weights[1:], terms[1:], strict=False):
+            for weight, term in list(zip(weights, terms, strict=False))[1:]:
                 total.add_(term[place], alpha=weight)
             sums[id(first)] = total.to(first.dtype)
     return [sums[id(first)] for first in terms[0]]

@@ -136,7 +136,7 @@ class Loop(_Candidate):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or torch_private.frame_compiler() is not None:
             return super().__call__(*args, **kwargs)
-        if context.inner is not None or not self.enabled:
+        if context.inner is not None or self.is_open or not self.enabled:
             return self.original(*args, **kwargs)
         with background.Foreground():
             return self._pass(args, kwargs)

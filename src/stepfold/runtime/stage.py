@@ -55,7 +55,7 @@ class Stage(Wrapper):
     # With no __dict__, there is nothing for `functools.wraps` to copy onto a wrapper that someone adds.
     __slots__ = (
         *("module", "method", "options", "replaced", "enabled", "is_loop", "on_call", "schedule", "tally", "router"),
-        *("shortcut", "_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "_hidden"),
+        *("shortcut", "is_open", "_warned", "_parameters", "_work", "_skipped_work", "_class", "_scopes", "_hidden"),
         "__weakref__",
     )
     # A loaded file is part of the model: copies keep it, and `restore` leaves it. It needs a `__deepcopy__`.
@@ -70,6 +70,7 @@ class Stage(Wrapper):
         self.tally = StageReport(name)
         self.router: Router | None = None  # Most modules are only ever called from inside another stage.
         self.shortcut: Shortcut | None = None
+        self.is_open = False  # If it is a whole loop's, it leaves its calls to the stages inside, which have shortcuts.
         self._parameters: int | None = None
         self._work = self._skipped_work = 0
         self._class, self._scopes = type(module), tuple(map(vars, type(module).__mro__))
