@@ -86,6 +86,13 @@ def test_narrow_layers_round_as_much_as_their_type_and_no_more(kind, limit, seed
 
 
 @needs_int8
+def test_a_small_engine_whose_launches_would_be_replayed_runs_in_int8():
+    layers = [nn.Linear(64, 64), *(nn.LayerNorm(64) for _ in range(4)), nn.Linear(64, 64)]
+    (fast, reference), x = pair(nn.Sequential(*layers), backend="torch"), torch.randn(64, 64)
+    assert 1e-4 < error(narrowed(fast, x, "int8"), reference(x)) < 0.04 and only(fast).passes["replay"]
+
+
+@needs_int8
 def test_calibration_evens_out_a_loud_channel_and_a_nan_is_not_hidden():
     model, x = Gated(64, 64, True), torch.randn(40, 64)
     x[:, 5] *= 100
@@ -141,6 +148,6 @@ def test_fp8_on_a_gpu(dtype):
     fast, reference = pair(Branches(2048).to("cuda", dtype))
     x = torch.randn(4096, 2048, device="cuda", dtype=dtype)
     examples = record(fast.forward, lambda: [fast(item) for item in (x + 1, x - 1, x)])
-    everything, most, *_ = narrowings(fast.forward, examples, ["fp8"])
+    everything, most, *_ = narrowings(examples, ["fp8"])
     assert everything.keys() - most.keys() == {"weight_4"}
     assert 0.01 < error(Variants(fast.forward, everything).outputs(examples[-1][0])[0], reference(x)) < 0.06

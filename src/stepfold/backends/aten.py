@@ -19,6 +19,7 @@ from stepfold.backends.cpu.replay.choice import suits_replay
 from stepfold.backends.cpu.replay.engine import Replayed
 from stepfold.backends.cuda.graphs import on_device, on_gpu
 from stepfold.base.options import Runtime
+from stepfold.base.torch_private import has_storage
 from stepfold.graph.function import to_function, with_callees
 from stepfold.graph.lockstep import in_lockstep
 from stepfold.passes import Rewrites
@@ -83,7 +84,7 @@ def load(job: Job, artifact: bytes) -> Engine:
         engine.in_lockstep = on_device(together, job)
     else:
         engine = partial(on_cpu, bind_constants(checked_if_wanted, job.graph, constants))
-        if suits_replay(job.graph):
+        if suits_replay(job.graph) and all(map(has_storage, constants.values())):  # oneDNN hides int8 weights.
             engine = Replayed(engine, function, job)
         engine.in_lockstep = partial(on_cpu, together)
     return engine

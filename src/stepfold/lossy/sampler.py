@@ -6,6 +6,7 @@ guided result is the first branch's, plus a multiple of each other branch's diff
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,14 +27,14 @@ def moments(trace: Trace, step: int, bounds: Bounds, memory: int = MEMORY) -> np
     sample, after, (first, *others) = trace.samples[step], trace.samples[step + 1], trace.given[step]
     rows = np.zeros((1 + memory * (2 + len(others)), len(sample)))
     rows[0] = after
-    for block, past in zip(np.split(rows[1:], memory), range(step, -1, -1), strict=False):
+    for block, past in zip(rows[1:].reshape(memory, -1, len(sample)), range(step, -1, -1), strict=False):
         block[0], block[1:] = trace.samples[past], trace.given[past]
         block[2:] -= block[1]
     counted = after != sample  # The rest is a picture to edit, or has moved by less than its rounding.
     if bounds:
         counted &= abs(first - bounds[step][0] * sample) <= 1.001 * bounds[step][1]
     rows *= counted
-    return np.nan_to_num(products_of(rows) / max(1, int(np.count_nonzero(counted))), copy=False, posinf=0, neginf=0)
+    return products_of(rows) / max(1, int(np.count_nonzero(counted)))
 
 
 def products_of(rows: np.ndarray) -> np.ndarray:
@@ -51,7 +52,7 @@ def solve(products: np.ndarray, target: np.ndarray, ridge: float = 1e-11) -> np.
 def identify(products: np.ndarray, branches: int) -> tuple[np.ndarray, np.ndarray]:
     """From the moments of each request and step, return each step's weights and each request's guidance."""
     memory = (products.shape[-1] - 1) // (1 + branches)
-    guidance = np.zeros((len(products), branches - 1))
+    products, guidance = np.nan_to_num(products, posinf=0, neginf=0), np.zeros((len(products), branches - 1))
     for _ in range(30 if branches > 1 else 1):
         mixing = np.zeros((len(products), products.shape[-1], 1 + 2 * memory))
         mixing[:, 0, 0] = 1
@@ -111,12 +112,16 @@ class Sampler:
         )
         return cls(weights.tolist(), ranges[0].tolist(), ranges[1].tolist(), doubt.tolist())
 
+    @cached_property
+    def _forms(self) -> list[np.ndarray]:
+        return [_form(row, 1 + len(self.guidance[0])) for row in self.weights]
+
     def judge(self, trace: Trace, bounds: Bounds) -> str | None:
         """Say what is new in the way that a request has reached its latest step."""
         step, branches = trace.step - 1, 1 + len(self.guidance[0])
         if len(trace.given[step]) != branches:
             return GUIDANCE
-        form = _form(self.weights[step], branches)
+        form = self._forms[step]
         sums = form @ moments(trace, step, bounds) @ form.T
         trace.tally = trace.tally + sums if step else sums
         estimate = solve(trace.tally[1:, 1:], trace.tally[1:, 0]) if branches > 1 else np.zeros(0)
