@@ -22,6 +22,8 @@ import stepfold
 from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS
 
+_APART = 1000  # added to a seed, since a repeated request would be free
+
 
 def join(rank: int, ranks: int, folder: str, seconds: float = 600) -> None:
     """Make this process one of the gloo ranks that meet in a folder, and talk over loopback."""
@@ -54,6 +56,9 @@ def _race(rank: int, arguments: argparse.Namespace, folder: str) -> None:
             models[name].transformer.enable_parallelism(config=config)
     for name in names[1::2]:
         stepfold.accelerate(models[name], cache_dir=folder, strict=True, progress=False)
+    # Every rank makes a whole request of its own, which shows how much the cores slow each other down.
+    names.insert(2, "stepfold apart")
+    models[names[2]] = models[names[1]]
     seconds: dict[str, list[float]] = {name: [] for name in names}
     outputs = {}
     for seed in range(1 + arguments.rounds):
@@ -61,7 +66,7 @@ def _race(rank: int, arguments: argparse.Namespace, folder: str) -> None:
             distributed.barrier()
             if rank == 0 or name in names[2:]:
                 start = time.perf_counter()
-                outputs[name] = workload.request(models[name], seed)
+                outputs[name] = workload.request(models[name], seed + _APART * (name == names[2]))
                 seconds[name].append(time.perf_counter() - start)
     if rank == 0:
         print(stepfold.report(models[names[-1]]), "\nranks          first s  median s  speed    error", sep="\n")
@@ -69,7 +74,10 @@ def _race(rank: int, arguments: argparse.Namespace, folder: str) -> None:
         for name in names:
             error = (outputs[name] - outputs[names[0]]).norm() / outputs[names[0]].norm()
             speed = usual[names[1]] / usual[name]
-            print(f"{name:14}{seconds[name][0]:8.2f}{usual[name]:10.2f}{speed:6.2f}x{error:9.1e}")
+            print(
+                f"{name:14}{seconds[name][0]:8.2f}{usual[name]:10.2f}{speed:6.2f}x",
+                f"{error:8.1e}" * (name != names[2]),
+            )
     distributed.destroy_process_group()
 
 

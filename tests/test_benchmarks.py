@@ -103,5 +103,7 @@ def test_ranks_race_and_agree(capfd):
     from benchmarks import ranks
 
     ranks.main(["--smoke", "--steps", "2", "--rounds", "1"])
-    rows = [line.split() for line in capfd.readouterr().out.splitlines() if " on " in line]
+    rows = [
+        line.split() for line in capfd.readouterr().out.splitlines() if line.startswith(("eager on", "stepfold on"))
+    ]
     assert len(rows) == 4 and all(float(row[-1]) < 1e-4 for row in rows)

@@ -1,7 +1,6 @@
 """Every stage converted by pnnx and run on ncnn in fp32. ncnn has no batch axis, so samples run one by one."""
 
 import subprocess
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 import pnnx
 import torch
 
-from benchmarks.contenders.exported import Engine, FlatStage, Runtime, run_on
+from benchmarks.contenders.exported import ONNX_FILE, Engine, FlatStage, Runtime, run_on
 
 PARAM, WEIGHTS = "model.ncnn.param", "model.ncnn.bin"
 
@@ -18,10 +17,11 @@ PARAM, WEIGHTS = "model.ncnn.param", "model.ncnn.bin"
 def export(stage: FlatStage, inputs: list[torch.Tensor], folder: Path) -> None:
     # ncnn computes in floats, and a timestep must have a batch axis for pnnx to remove.
     sample = [tensor[:1] if tensor.ndim else tensor.float()[None] for tensor in inputs]
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # Shapes are meant to freeze.
-        torch.jit.trace(stage, tuple(sample), check_trace=False).save(folder / "model.pt")
+    torch.onnx.export(
+        torch.export.export(stage, tuple(sample)), f=folder / ONNX_FILE, external_data=False, verbose=False
+    )
     shapes = ",".join(str(list(tensor.shape)).replace(" ", "") for tensor in sample)
-    command = [pnnx.EXEC_PATH, "model.pt", f"inputshape={shapes}", "fp16=0"]
+    command = [pnnx.EXEC_PATH, ONNX_FILE, f"inputshape={shapes}", "fp16=0"]
     status = subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode
     if status or not (folder / PARAM).exists():
         raise RuntimeError(f"pnnx cannot convert {type(stage.module).__name__} (exit status {status})")

@@ -1,5 +1,6 @@
 """What a stage's calls look like in the requests that a lossy plan is made for, learnt from two of them."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -106,5 +107,7 @@ def _as_loop(layout: Layout, first: Sequence[Seen], second: Sequence[Seen]) -> L
     starts = {tuple(call.values[i] for i in conditioning): [call.values[i] for i in clock] for call in first[::-1]}
     if not MIN_STEPS <= len(ticks) <= MAX_STEPS or any(text_digest(time) != ticks[0] for time in starts.values()):
         return layout
-    settings = tuple(i for i in conditioning if scalar[i])
+    shapes = first[0].shapes
+    batch = math.prod(shapes[sample][:1])
+    settings = tuple(i for i in conditioning if i >= len(shapes) or (scalar[i] and shapes[i].numel() <= batch))
     return replace(layout, conditioning=conditioning, clock=clock, sample=sample, ticks=ticks, settings=settings)

@@ -138,9 +138,8 @@ class _Planner:
         except _NoPlan as reason:
             shortcuts, report, error = {}, LossyReport(goal.floor, reason=str(reason)), 0.0
         steps = max(len(layout.ticks) for layout in layouts.values())
-        with contextlib.suppress(OutOfTime):
-            if (fewer := int(_FEWER * steps / report.speedup)) >= 1:
-                report.advice = advise(self._target, self.judge, search.seeds, goal.floor, fewer)
+        if fewer := int(_FEWER * steps / report.speedup):
+            report.advice = advise(self._target, self.judge, search.seeds, goal.floor, fewer)
         rows = [asdict(shortcut.recipe) for shortcut in shortcuts.values()]
         store.put_json(key, [rows, asdict(report), glimpse.tolist()])
         return shortcuts, report, error
