@@ -68,7 +68,7 @@ class Shortcut:
                 mismatch = "the size or the arguments differ"
             elif self.layout.ticks:
                 track = self._tracks.follow(run.call, self.traces is not None)
-                mismatch = self._judge(track) if track else "the schedule differs"
+                mismatch = self._judge(track) if track else "the schedule or the sampler differs"
         admitted = self.agreement.admits(self, mismatch, starts=bool(track and not track.step))
         if track is None:
             self._variants.stage.tally.lossy_calls += self._is_lossy and admitted
