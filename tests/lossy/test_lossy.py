@@ -21,7 +21,7 @@ from stepfold.base.accuracy import psnr
 from stepfold.base.libraries import unclipped_results
 from stepfold.lossy import planning, quality
 from stepfold.lossy.forecast import Forecaster, Series
-from stepfold.lossy.sampler import identify, moments
+from stepfold.lossy.sampler import identify, moments, mostly_within
 from stepfold.lossy.traces import Trace
 
 STEPS, FLOOR = 12, 40
@@ -419,3 +419,10 @@ def test_forecasts_extrapolate_and_schedules_compute_where_the_series_turns(seed
     schedules = forecaster.schedules(np.ones(16))
     assert [sum(item) for item in schedules] == list(range(2, 16))
     assert all(item[0] and item[9] for item in schedules[3:])
+
+
+def test_bounds_hold_forecasts_only_if_the_models_own_results_keep_to_them():
+    trace = Trace(1, 1, True)
+    trace.samples[0], trace.given[0] = np.ones(100), [2 + np.linspace(-1, 1, 100)]
+    assert mostly_within([trace], [(2, 0.97)]) and not mostly_within([trace], [(2, 0.5)])
+    assert not mostly_within([trace], ())

@@ -19,7 +19,7 @@ Bounds = Sequence[Sequence[float]]
 SAMPLER, GUIDANCE = "the sampler differs", "the guidance differs"
 # Smaller differences do no harm: in a step, as a share of its move; in the guidance, as a share of it.
 _SLIGHT_MOVE, _SLIGHT_GUIDANCE = 2e-3, 0.03
-_TINY = 1e-30
+_SELDOM, _TINY = 0.1, 1e-30
 
 
 def moments(trace: Trace, step: int, bounds: Bounds, memory: int = MEMORY) -> np.ndarray:
@@ -82,6 +82,17 @@ def is_regular(traces: Sequence[Trace], steps: int) -> bool:
     """Tell whether every step of these requests has a sample and the same number of branches."""
     counts = {len(trace.given.get(step, ())) for trace in traces for step in range(steps)}
     return len(counts) == 1 and all(len(trace.samples) == steps for trace in traces)
+
+
+def mostly_within(traces: Sequence[Trace], bounds: Bounds) -> bool:
+    """Tell whether these requests' results keep to the bounds, so that forecasts should too."""
+    outside = [
+        np.mean(abs(trace.given[step][0] - slope * trace.samples[step]) > width)
+        for trace in traces
+        for step, (slope, width) in enumerate(bounds)
+        if step in trace.samples
+    ]
+    return bool(outside) and bool(np.mean(outside) < _SELDOM)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from stepfold.lossy.quality import AMPLE, margin
 from stepfold.lossy.recipe import FULL, METHOD_OF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.recording import Observer, Recorder
 from stepfold.lossy.reuse import CUTS, Ladder, Reuse, Schedule
-from stepfold.lossy.sampler import Bounds
+from stepfold.lossy.sampler import Bounds, mostly_within
 from stepfold.lossy.sensitivity import narrowings
 from stepfold.lossy.shortcut import Agreement, Shortcut
 from stepfold.lossy.steering import Steering
@@ -200,6 +200,7 @@ class Search:
         for stage, observer in observers.items():
             shortcuts[stage].observe(observer, tuple(shares) if stage is loops[0] else ())
         self._trace(shortcuts)
+        self._bounds = self._bounds if mostly_within(self._exact.traces_of(loops[0]), self._bounds) else ()
         for stage, observer in observers.items():
             if SKIP in observers[loops[0]].series and SKIP in observer.series:
                 self._reuse[stage] = Reuse(observer, shares, self._bounds)
