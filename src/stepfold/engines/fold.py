@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from stepfold.backends.base import Engine, bind_constants
 from stepfold.base.tensors import aliases, text_digest
 from stepfold.base.torch_private import without_autocast, without_subclasses
-from stepfold.graph import TRANSIENT, ancestors, duplicate, is_tensor, placeholders, source, spec
+from stepfold.graph import TRANSIENT, ancestors, duplicate, is_tensor, placeholders, source, spec, to_function
 from stepfold.passes.dependence import frontier, is_computed, weights_only
 
 # Engines for other sizes, other parts and other stages find the same value here while any engine holds it.
@@ -54,6 +55,10 @@ class Folded:
         names = {f"constant_{i}": node for i, node in enumerate(self._nodes)}
         with without_autocast(), without_subclasses():  # The graph has its casts written out.
             return {name: self._value(node) for name, node in names.items() if name in wanted}
+
+    def on_torch(self) -> Engine:
+        """Return the graph as a function of its inputs, on torch's own operations."""
+        return bind_constants(to_function(self.graph), self.graph, self.constants())
 
     def _key(self, node: Node) -> str:
         if node.op == "placeholder":

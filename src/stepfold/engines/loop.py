@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from stepfold.backends.base import Engine, bind_constants
+from stepfold.backends.base import Engine
 from stepfold.engines.fold import Folded, Weight
 from stepfold.engines.plan import Plan
-from stepfold.graph import aten, duplicate, emit, extract, has_effect, results, spec, to_function
+from stepfold.graph import aten, duplicate, emit, extract, has_effect, results, spec
 from stepfold.graph.bodies import Body
 from stepfold.passes.dependence import weights_only
 from stepfold.passes.split import Part
@@ -52,7 +52,9 @@ def load_loop(load: Load, plan: Plan, weights: Mapping[str, Weight], backend: st
     if not hosted:
         return load(Part("step", graph), name, graphed)
     fixed, wanted = weights_only(graph), results(graph)
-    known = {i: _evaluate(wanted[i], weights) for i in hosted if wanted[i] in fixed}
+    known = {
+        i: Folded(extract([wanted[i]], {}), weights, math.inf).on_torch()()[0] for i in hosted if wanted[i] in fixed
+    }
     graph.output_node().args = (tuple(node for i, node in enumerate(wanted) if i not in known),)
     return _WithHostResults(load(Part("step", _on_device(graph, plan.device)), name, graphed), hosted, known)
 
@@ -68,11 +70,6 @@ def _on_device(graph: Graph, device: torch.device) -> Graph:
     ]
     output.args = (tuple(moved),)
     return graph
-
-
-def _evaluate(node: Node, weights: Mapping[str, Weight]) -> Tensor:
-    folded = Folded(extract([node], {}), weights, math.inf)
-    return bind_constants(to_function(folded.graph), folded.graph, folded.constants())()[0]
 
 
 @dataclass(eq=False)

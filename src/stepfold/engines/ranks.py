@@ -10,13 +10,13 @@ from functools import partial
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from stepfold.backends.base import Engine, bind_constants
+from stepfold.backends.base import Engine
 from stepfold.base.accuracy import all_finite
 from stepfold.engines.fold import Folded, Weight
 from stepfold.engines.loop import Load
 from stepfold.engines.plan import Plan
 from stepfold.errors import NOT_FINITE, StageError, summarise
-from stepfold.graph import placeholders, source, to_function
+from stepfold.graph import placeholders, source
 from stepfold.graph.exchanges import is_alone
 from stepfold.passes.segments import chain
 
@@ -44,7 +44,7 @@ def load_between_exchanges(load: Load, plan: Plan, weights: Mapping[str, Weight]
         if part:  # A CUDA graph for each stretch would keep a copy of every layer's activations.
             engine: Engine = partial(_stretch, load(part, backend, False), _Finite(looks), part.graph, weights)
         else:
-            engine = _plainly(segment.graph, weights)
+            engine = Folded(segment.graph, weights, 0).on_torch()
         steps.append((engine, _inputs(segment.reads), segment.gives))
     return partial(_step, chain(plan.step.graph, _inputs(placeholders(plan.step.graph)), steps), _Finite(looks))
 
@@ -87,12 +87,7 @@ def _stretch(
         if is_alone():
             raise
         _faults.get().append(summarise(error))
-    return _plainly(graph, weights)(*inputs)
-
-
-def _plainly(graph: Graph, weights: Mapping[str, Weight]) -> Engine:
-    folded = Folded(graph, weights, 0)
-    return bind_constants(to_function(folded.graph), folded.graph, folded.constants())
+    return Folded(graph, weights, 0).on_torch()(*inputs)
 
 
 def _inputs(nodes: Sequence[Node]) -> list[Node]:
