@@ -15,18 +15,22 @@ METHOD_OF = {SKIP: "steps", SHALLOW: "features", HALF: "guidance"}
 # How many earlier values a forecast reads.
 DEPTH = {SKIP: 4, SHALLOW: 2, HALF: 2}
 
+# For each term of a sum, a weight for each band
+Weights = Sequence[Sequence[float]]
+
 
 @dataclass(frozen=True)
 class Recipe:
     modes: str = ""  # a letter for each step
-    # For each step, the weights of the earlier values, latest first. A skipped step's may go on to the samples that
-    # gave those values, and then to the present sample.
-    coefficients: Sequence[Sequence[float]] = ()
+    coefficients: Sequence[Sequence[float]] = ()  # for each step, the weights of the earlier values, latest first
     cut: float | None = None  # see `passes.deep.find_cut`
     reach: Sequence[float] = ()  # how far the sample may move at each step, as a share of its size
     narrowing: Narrowing = field(default_factory=dict)
-    corrections: Sequence[Sequence[float]] = ()  # for each step, weights like a skipped step's. See `steering`.
     bounds: Bounds = ()
+    # From `steering`, if the results line up with the sample. Its forecasts then stand for skipped steps' coefficients.
+    bands: Sequence[int] = ()
+    forecasts: Sequence[Weights] = ()
+    corrections: Sequence[Weights] = ()
     watch: Watch | None = None
 
     @classmethod

@@ -10,7 +10,7 @@ from stepfold.base.timing import Stopwatch, now
 from stepfold.lossy.forecast import SKETCH, Series
 from stepfold.lossy.layout import Layout, Seen, kind_of, learn, numbers_of, weights_of
 from stepfold.lossy.quality import sketch
-from stepfold.lossy.tracks import SAMPLES, Track
+from stepfold.lossy.tracks import Track
 from stepfold.runtime.roles import scalars
 from stepfold.runtime.run import Run
 from stepfold.runtime.stage import Stage
@@ -71,7 +71,7 @@ class Observer:
         self.moves[track.step] = max(self.moves[track.step], track.moved)
         rows = self._rows[track]
         for name, past in track.past.items():
-            if name != SAMPLES and past and past[0]:
+            if past and past[0]:
                 rows[name].append(sketch(past[0], SKETCH))
         if track.step < self._steps - 1:
             return

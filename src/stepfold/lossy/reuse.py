@@ -1,7 +1,7 @@
 """The ways to reuse work across the steps of one stage: schedules from cheap to dear, and the recipes for them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -81,12 +81,11 @@ class Reuse:
         coefficients: list[Sequence[float]] = [()] * self.steps
         for step, (weights, _) in self._fits(schedule).items():
             coefficients[step] = weights.tolist()
-        corrections: Sequence[Sequence[float]] = ()
-        if SKIP in schedule.modes and self.steering:
-            fit = self.steering.fit([mode != SKIP for mode in schedule.modes], tried)
-            coefficients = [new or old for new, old in zip(fit.forecasts, coefficients, strict=True)]
-            corrections = fit.corrections
-        return Recipe(schedule.modes, coefficients, schedule.cut, self._reach, {}, corrections, self._bounds)
+        recipe = Recipe(schedule.modes, coefficients, schedule.cut, self._reach, bounds=self._bounds)
+        if not (SKIP in schedule.modes and self.steering):
+            return recipe
+        fit = self.steering.fit([mode != SKIP for mode in schedule.modes], tried)
+        return replace(recipe, bands=self.steering.bands.tolist(), forecasts=fit.forecasts, corrections=fit.corrections)
 
     def matches(self, tried: Sequence[Trace]) -> bool:
         """Tell whether these are the exact requests again, each followed to its end."""

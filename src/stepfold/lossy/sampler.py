@@ -43,7 +43,7 @@ def products_of(rows: np.ndarray) -> np.ndarray:
     return (tensor @ tensor.T).numpy()
 
 
-def solve(products: np.ndarray, target: np.ndarray, ridge: float = 1e-11) -> np.ndarray:
+def solve(products: np.ndarray, target: np.ndarray, ridge: float | np.ndarray = 1e-11) -> np.ndarray:
     """Solve normal equations, or a stack of them, with a ridge that is relative to each term's size."""
     damping = (ridge * np.einsum("...ii->...i", products) + _TINY)[..., None] * np.eye(products.shape[-1])
     return np.linalg.solve(products + damping, target[..., None])[..., 0]

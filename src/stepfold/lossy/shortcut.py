@@ -1,9 +1,8 @@
 """Answer a stage's calls by a recipe, for as long as the weights, the sizes and the schedule are the plan's."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat, zip_longest
 
 import torch
 from torch import Tensor
@@ -11,8 +10,9 @@ from torch import Tensor
 from stepfold.base.torch_private import without_autocast
 from stepfold.lossy.layout import Layout, weights_of
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, SHALLOW, SKIP, Recipe
-from stepfold.lossy.traces import Trace, overlap
-from stepfold.lossy.tracks import SAMPLES, Track, Tracks
+from stepfold.lossy.sums import Sums, combine
+from stepfold.lossy.traces import Trace
+from stepfold.lossy.tracks import Track, Tracks
 from stepfold.lossy.variants import Variants
 from stepfold.lossy.watch import DRIFT
 from stepfold.runtime.run import Route, Run
@@ -53,8 +53,7 @@ class Shortcut:
         self._observer: Callable[[Track], None] | None = None
         self._tracks = Tracks(layout, recipe.reach)
         self.traces: list[Trace] | None = None  # of the requests that end while a search listens
-        rows = zip(recipe.coefficients, recipe.corrections or repeat(()), strict=False)
-        self._skips = [list(map(sum, zip_longest(*pair, fillvalue=0.0))) for pair in rows]
+        self._sums = Sums(recipe)
         agreement.shortcuts.append(self)
 
     def observe(self, observer: Callable[[Track], None], cuts: tuple[float, ...]) -> None:
@@ -78,6 +77,7 @@ class Shortcut:
             outputs = self._stopped_step(run, track) if track.trace.stopped else self._planned_step(run, track)
         if track.step == len(self.layout.ticks) - 1:
             track.past.clear()
+            track.spectra = ()
             if self.traces is not None and track.trace not in self.traces:
                 self.traces.append(track.trace)
         return outputs
@@ -112,17 +112,17 @@ class Shortcut:
 
     def _stopped_step(self, run: Run, track: Track) -> Sequence[Tensor]:
         track.outputs = run.confirmed()
-        return self._corrected(track, track.outputs) if track.step < track.trace.corrected_until else track.outputs
+        return self._sums.corrected(track, track.outputs) if track.step < track.trace.corrected_until else track.outputs
 
     def _planned_step(self, run: Run, track: Track) -> Sequence[Tensor]:
         self._variants.stage.tally.lossy_calls += self._is_lossy
         outputs: Sequence[Tensor]
         if self.recipe.modes[track.step : track.step + 1] == SKIP:
             run.skipped_work, computed = sum(run.route.work), None
-            track.outputs = outputs = self._clipped(track, _combine(self._skips[track.step], _terms(track)))
+            track.outputs = outputs = self._sums.forecast(track)
         else:
             track.outputs = computed = self._compute(run, track)
-            outputs = self._corrected(track, computed)
+            outputs = self._sums.corrected(track, computed)
         if track.trace.step < 0:
             track.trace.add_sample(0, track.sample, outputs)
         track.trace.add_result(track.sample, outputs, computed)
@@ -130,38 +130,24 @@ class Shortcut:
             self._observer(track)
         return outputs
 
-    def _corrected(self, track: Track, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not (self.recipe.corrections and (weights := self.recipe.corrections[track.step])):
-            return outputs
-        return self._clipped(track, _combine([1, *weights], [outputs, *_terms(track)]))
-
-    def _clipped(self, track: Track, outputs: list[Tensor]) -> list[Tensor]:
-        """A sampler that clips a forecast moves the sample the wrong way."""
-        if self.recipe.bounds and (pair := overlap(track.sample, outputs)):
-            slope, width = self.recipe.bounds[track.step]
-            middle = slope * pair[0].float()
-            pair[1].copy_(pair[1].float().clamp(middle - width, middle + width))
-        return outputs
-
     def _compute(self, run: Run, track: Track) -> Sequence[Tensor]:
         recipe, past = self.recipe, track.past
         mode, weights = (recipe.modes[track.step], recipe.coefficients[track.step]) if recipe.modes else (FULL, ())
         outputs = None
         if mode == SHALLOW:
-            outputs = self._variants.from_features(run, self._cuts[0], _combine(weights, past[self._cuts[0]]))
+            outputs = self._variants.from_features(run, self._cuts[0], combine(weights, past[self._cuts[0]]))
         elif mode == HALF and len(past[HALF]) >= len(weights):
-            outputs = self._one_branch(run, track, _combine(weights, past[HALF]))
+            outputs = self._one_branch(run, track, combine(weights, past[HALF]))
         if outputs is None:
             outputs, features = self._variants.with_features(run, self._cuts)
             for cut, values in zip(self._cuts, features, strict=True):
-                _keep(track, cut, values, DEPTH[SHALLOW])
+                track.keep(cut, values, DEPTH[SHALLOW])
             if HALF in self._kept and (difference := self._guidance(track, outputs)):
-                _keep(track, HALF, difference, DEPTH[HALF])
+                track.keep(HALF, difference, DEPTH[HALF])
         slots = run.route.recording.outputs  # Where the original gives one tensor twice, an engine may give a copy.
         outputs = [outputs[slots.index(slot)] for slot in slots]
         if SKIP in self._kept:
-            _keep(track, SKIP, outputs, DEPTH[SKIP])
-            _keep(track, SAMPLES, _aligned(track.sample, outputs), DEPTH[SKIP])
+            self._sums.remember(track, outputs)
         return outputs
 
     def _guidance(self, track: Track, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -181,36 +167,3 @@ class Shortcut:
             run.skipped_work = sum(run.route.work)
             return [item + change for item, change in zip(leader.outputs, difference, strict=True)]
         return None
-
-
-def _keep(track: Track, series: Hashable, values: Sequence[Tensor], depth: int) -> None:
-    past = track.past[series]
-    past.appendleft(values)
-    if len(past) > depth:
-        past.pop()
-
-
-def _terms(track: Track) -> list[Sequence[Tensor]]:
-    """Return what the weights of a skipped step or of a correction are for."""
-    return [*track.past[SKIP], *track.past[SAMPLES], _aligned(track.sample, track.past[SKIP][0])]
-
-
-def _aligned(sample: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Return the sample in its result's shape, if they line up."""
-    if not (pair := overlap(sample, outputs)):
-        return []
-    missing = [whole - part for whole, part in zip(outputs[0].shape, pair[0].shape, strict=True)]
-    padding = [edge for size in missing[::-1] for edge in (0, size)]
-    return [torch.constant_pad_nd(pair[0], padding) if any(missing) else pair[0]] * len(outputs)
-
-
-def _combine(weights: Sequence[float], terms: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Sum the first terms, as many as have a weight. Extrapolation cancels digits, so half types are widened."""
-    sums = {}
-    for place, first in enumerate(terms[0]):
-        if id(first) not in sums:
-            total = first.to(torch.promote_types(first.dtype, torch.float32)) * weights[0]
-            for weight, term in list(zip(weights, terms, strict=False))[1:]:
-                total.add_(term[place], alpha=weight)
-            sums[id(first)] = total.to(first.dtype)
-    return [sums[id(first)] for first in terms[0]]

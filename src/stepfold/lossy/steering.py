@@ -2,8 +2,9 @@
 
 A full step shows how wrong the forecasts before it were. So each result up to the next full step also gets a
 *correction*, which steers the sample back to where the exact request had it. Both are sums of the latest full steps'
-results and samples. They are fitted by least squares, step by step, in a simulation that needs no model: it starts from
-requests that really ran, and follows each change through the sampler's first-order weights.
+results and samples, with weights for each of the sample's `bands`. They are fitted by least squares, step by step, in a
+simulation that needs no model: it starts from requests that really ran, and follows each change through the sampler's
+first-order weights.
 """
 
 import math
@@ -12,40 +13,63 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepfold.lossy.recipe import DEPTH, SKIP
+from stepfold.lossy.bands import find_bands
+from stepfold.lossy.recipe import DEPTH, SKIP, Weights
 from stepfold.lossy.sampler import Bounds, identify, moments, solve
-from stepfold.lossy.traces import Trace
+from stepfold.lossy.traces import Spectra, Trace
 
 _RIDGE = 1e-7
 # A step whose result has less weight than this share of the usual one is not steered hard.
 _WEAK = 0.15
 # The simulated steps that choosing one schedule may take.
-_EFFORT = 12_000
+_EFFORT = 8_000
+_TINY = 1e-30
 
 
 @dataclass
 class _Path:
-    """Requests laid end to end, in a row for each step. The last sample is beyond the stage's sight, and inferred."""
+    """Requests in a row for each step, band after band. The last sample is beyond the stage's sight, and inferred."""
 
     samples: np.ndarray
     given: np.ndarray
     computed: np.ndarray
+    widths: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.ends = self.widths.cumsum()
+        self._starts = self.ends - self.widths
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Add up each band, along the last axis."""
+        return np.add.reduceat(values, self._starts, -1)
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """Repeat each band's value over that band, along the last axis."""
+        return values.repeat(self.widths, -1)
+
+    def shortened(self, spare: int) -> "_Path":
+        """Return the same geometry in fewer dimensions, with so many unused ones at the end of each band."""
+        bands = np.split(np.vstack([self.samples, self.given]), self.ends[:-1], 1)
+        short = [np.pad(np.linalg.qr(band.T, mode="r").T, ((0, 0), (0, spare))) for band in bands]
+        samples, given = np.split(np.hstack(short), [len(self.samples)])
+        return _Path(samples, given, given, np.array([band.shape[1] for band in short]))
 
 
 @dataclass
 class Fit:
     """Weights for each step: of the latest results, latest first, then of their samples, then of the step's own."""
 
-    forecasts: list[Sequence[float]] = field(default_factory=list)
-    corrections: list[Sequence[float]] = field(default_factory=list)
+    forecasts: list[Weights] = field(default_factory=list)
+    corrections: list[Weights] = field(default_factory=list)
     error: float = 0.0  # of the last sample, in the simulation
 
 
 class Steering:
     def __init__(self, steps: int, bounds: Bounds) -> None:
         self._steps, self._bounds, self.strength = steps, bounds, 1.0  # of the corrections
-        # How much the rest of a result changes with an error in its sample: in step with that, and otherwise
-        self._responses, self._echoes = np.zeros((2, steps))
+        self.bands = np.zeros(0, int)  # of each cell
+        # How much each band of a result changes with an error in its sample: in step with its own, and with the whole
+        self._responses = self._echoes = np.zeros(0)
 
     def aim_at(self, exact: Sequence[Trace]) -> None:
         """Take the requests to fit to. This comes first."""
@@ -53,12 +77,15 @@ class Steering:
         products = np.array([[moments(trace, step, bounds, 1) for step in range(steps - 1)] for trace in exact])
         weights, self._guidance = identify(products, len(exact[0].given[0]))
         self._keep, self._push = np.vstack([weights, weights[-1:]]).T  # the weights of the sample and of the result
+        probes = [spectra.probe for spectra in _spectra(exact)]
+        cells, scales = np.concatenate([x.cells for x in probes]), np.concatenate([x.scales for x in probes])
+        if not len(self.bands):
+            self.bands = find_bands(cells, self._series(exact)[0][-1], scales)
+            self._responses = self._echoes = np.zeros((steps, self.bands.max() + 1))
+        self._places = self.bands[cells]
         self._exact = path = self._path(exact)
         # Predicted noise is mostly the sample itself, so only the rest is forecast.
-        self._share = (path.given * path.samples[:-1]).sum(1) / np.maximum((path.samples[:-1] ** 2).sum(1), 1e-30)
-        # The same geometry in fewer dimensions
-        short = np.linalg.qr(np.vstack([path.samples, path.given]).T, mode="r").T
-        self._short = _Path(short[: steps + 1], short[steps + 1 :], short[steps + 1 :])
+        self._share = path.sums(path.given * path.samples[:-1]) / (path.sums(path.samples[:-1] ** 2) + _TINY)
 
     def fit(self, computed: Sequence[bool], tried: Sequence[Trace] = ()) -> Fit:
         """`tried` are the exact requests again, under an earlier fit for these steps."""
@@ -68,18 +95,17 @@ class Steering:
         """See what errors in the sample have done to the model's results."""
         path, steps = self._path(tried), sorted(tried[0].computed)[1:]
         errors = (path.samples - self._exact.samples)[steps]
-        changes = (path.computed - self._exact.given)[steps] - self._share[steps, None] * errors
+        changes = (path.computed - self._exact.given)[steps] - path.spread(self._share[steps]) * errors
         sizes = np.linalg.norm(errors, axis=1)
         if not (steps and (known := sizes > 1e-2 * sizes.mean()).any()):
             return
-        errors, changes, places = (
-            errors[known] / sizes[known, None],
-            changes[known] / sizes[known, None],
-            np.array(steps)[known],
+        errors, changes = errors[known] / sizes[known, None], changes[known] / sizes[known, None]
+        along = path.sums(changes * errors) / (path.sums(errors**2) + _TINY)
+        across = np.sqrt(path.sums((changes - path.spread(along) * errors) ** 2))
+        self._responses, self._echoes = (
+            np.transpose([np.interp(range(self._steps), np.array(steps)[known], band) for band in item.T])
+            for item in (along, across)
         )
-        along = (changes * errors).sum(1)
-        across = np.linalg.norm(changes - along[:, None] * errors, axis=1)
-        self._responses, self._echoes = (np.interp(range(self._steps), places, item) for item in (along, across))
 
     def schedule(self, count: int) -> list[bool]:
         """Place so many full steps: start from even gaps, and move one step at a time while that helps."""
@@ -89,11 +115,13 @@ class Steering:
         def flags(chosen: Sequence[int]) -> list[bool]:
             return np.isin(range(steps), chosen).tolist()
 
-        def error(chosen: Sequence[int]) -> float:
-            return self._simulate(flags(chosen), self._short, self._short, self._echoes).error
-
         if not self._echoes.any():  # With nothing to fear from errors, it would put all the steps late.
             return flags(places)
+        short = self._exact.shortened(count)
+
+        def error(chosen: Sequence[int]) -> float:
+            return self._simulate(flags(chosen), short, short, self._echoes).error
+
         best, effort, stride = error(places), _EFFORT, max(1, steps // count // 2)
         while stride and effort > 0:
             before = best
@@ -106,63 +134,70 @@ class Steering:
         return flags(places)
 
     def _path(self, traces: Sequence[Trace]) -> _Path:
-        def guided(branches: Sequence[np.ndarray], guidance: np.ndarray) -> np.ndarray:
-            return np.array([1 - guidance.sum(), *guidance]) @ np.array(branches)
+        order = self._places.argsort(kind="stable")
+        samples, given, computed = (rows[:, order] for rows in self._series(traces))
+        return _Path(samples, given, computed, np.bincount(self._places))
 
-        def series(name: str) -> np.ndarray:
-            pairs = list(zip(traces, self._guidance, strict=True))
-            rows = (
-                [guided(getattr(trace, name).get(step) or trace.given[step], guidance) for trace, guidance in pairs]
-                for step in range(self._steps)
-            )
-            return np.nan_to_num(np.array(list(map(np.concatenate, rows))), posinf=0, neginf=0)
+    def _series(self, traces: Sequence[Trace]) -> list[np.ndarray]:
+        """Return the spectra of the samples, of the guided results that they were given, and of the model's."""
+        spectra = _spectra(traces)
 
-        samples = [np.concatenate([trace.samples[step] for trace in traces]) for step in range(self._steps)]
-        given = series("given")
+        def guided(name: str, step: int) -> np.ndarray:
+            branches = (getattr(trace, name).get(step) or trace.given[step] for trace in spectra)
+            shares = ([1 - guidance.sum(), *guidance] for guidance in self._guidance)
+            return np.concatenate([np.dot(*pair) for pair in zip(shares, branches, strict=True)])
+
+        samples = [np.concatenate([trace.samples[step] for trace in spectra]) for step in range(self._steps)]
+        given, computed = ([guided(name, step) for step in range(self._steps)] for name in ("given", "computed"))
         samples.append(self._keep[-1] * samples[-1] + self._push[-1] * given[-1])
-        return _Path(np.nan_to_num(np.array(samples, float), posinf=0, neginf=0), given, series("computed"))
+        return [np.nan_to_num(np.array(rows, float), posinf=0, neginf=0) for rows in (samples, given, computed)]
 
     def _simulate(self, computed: Sequence[bool], exact: _Path, ran: _Path, echoes: np.ndarray | None) -> Fit:
-        """With `echoes`, an error in a full step's sample puts another into its result, in a direction of its own."""
-        full = np.flatnonzero(computed)
-        width = exact.samples.shape[1]
-        extra = np.zeros(len(full) if echoes is not None else 0)
-        fit, sample, history = Fit(), np.append(exact.samples[0], extra), list[tuple[np.ndarray, np.ndarray, float]]()
-        damping = (_WEAK * np.median(abs(self._push))) ** 2 + 1e-30
+        """With `echoes`, an error in a full step's sample puts another into its result, in a spare dimension."""
+        full, sums, spread = np.flatnonzero(computed), exact.sums, exact.spread
+        fit, sample, history = Fit(), exact.samples[0], list[tuple[np.ndarray, np.ndarray, np.ndarray]]()
+        damping = (_WEAK * np.median(abs(self._push))) ** 2 + _TINY
+        ridge = _RIDGE + 1.0 / self._exact.widths**2  # A band with few values would be fitted to their accidents.
         for number, (start, stop) in enumerate(zip(full, [*full[1:], self._steps], strict=True)):
-            rest = self._responses[start] * sample
-            rest[:width] += ran.computed[start] - (self._share[start] + self._responses[start]) * ran.samples[start]
+            rest = ran.computed[start] - spread(self._share[start]) * ran.samples[start]
+            rest += spread(self._responses[start]) * (sample - ran.samples[start])
             if echoes is not None:
-                rest[width + number] = echoes[start] * np.linalg.norm(sample - np.append(exact.samples[start], extra))
+                rest[exact.ends - 1 - number] = echoes[start] * math.sqrt(((sample - exact.samples[start]) ** 2).sum())
             history = [(rest, sample, self._share[start]), *history][: DEPTH[SKIP]]
             rests, samples, shares = zip(*history, strict=True)
             terms = np.array([*rests, *samples])
-            products = terms @ terms.T
-            inverse = solve(products, np.eye(len(terms)), _RIDGE)
+            products = np.array([sums(terms * term) for term in terms]).T
+            inverse = solve(products[:, None], np.eye(len(terms)), ridge[:, None, None])
             for step in range(start, stop):
-                share, keep, push = self._share[step], self._keep[step], self._push[step]
-                forecast = np.eye(len(terms))[0]
+                share, keep, push = spread(self._share[step]), self._keep[step], self._push[step]
+                forecast = np.zeros((len(terms), len(ridge)))
                 if step > start:
-                    forecast = inverse @ (terms[:, :width] @ (exact.given[step] - share * exact.samples[step]))
-                after = (keep + push * share) * sample + push * (forecast @ terms)
-                after[:width] += ran.samples[step + 1] - keep * ran.samples[step] - push * ran.given[step]
+                    change = exact.given[step] - share * exact.samples[step] - rest
+                    forecast = np.einsum("bij,jb->ib", inverse, sums(terms * change))
+                forecast[0] += 1
+                result = share * sample + np.einsum("ij,ij->j", spread(forecast), terms)
+                after = ran.samples[step + 1] + keep * (sample - ran.samples[step]) + push * (result - ran.given[step])
                 # Each step until the next full one takes an equal part of the error away.
                 left = 1 - 1 / max(1, min(stop, self._steps - 1) - step)
-                wanted = left * sample
-                wanted[:width] += exact.samples[step + 1] - left * exact.samples[step]
+                wanted = exact.samples[step + 1] + left * (sample - exact.samples[step])
                 # The first step is left as it is, so that a request which the plan does not fit can still be exact.
                 # Nothing shows what the last one's result does.
                 gain = self.strength * push / max(push**2, damping) if 0 < step < self._steps - 1 else 0.0
-                correction = gain * (inverse @ (terms @ (wanted - after)))
-                sample = after + push * (correction @ terms)
+                correction = gain * np.einsum("bij,jb->ib", inverse, sums(terms * (wanted - after)))
+                sample = after + push * np.einsum("ij,ij->j", spread(correction), terms)
                 if echoes is None:
-                    fit.forecasts.append([*_on_results(forecast, shares), share] if step > start else ())
-                    fit.corrections.append([*_on_results(correction, shares), 0.0] if gain else ())
-        fit.error = float(np.linalg.norm(sample - np.append(exact.samples[-1], extra)))
+                    own = self._share[step].tolist()
+                    fit.forecasts.append([*_on_results(forecast, shares), own] if step > start else ())
+                    fit.corrections.append(_on_results(correction, shares) if gain else ())
+        fit.error = math.sqrt(((sample - exact.samples[-1]) ** 2).sum())
         fit.error = fit.error if math.isfinite(fit.error) else math.inf
         return fit
 
 
-def _on_results(weights: np.ndarray, shares: Sequence[float]) -> list[float]:
+def _spectra(traces: Sequence[Trace]) -> list[Spectra]:
+    return [trace.spectra for trace in traces if trace.spectra]
+
+
+def _on_results(weights: np.ndarray, shares: Sequence[np.ndarray]) -> list[list[float]]:
     rests, samples = np.split(weights, 2)
     return [*rests.tolist(), *(samples - rests * shares).tolist()]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from stepfold.lossy.bands import probe_for, spectrum_of
 from stepfold.lossy.quality import sketch
 
 # Values kept from each tensor, and at most from each series of them.
@@ -14,26 +15,21 @@ _VALUES, _SERIES_VALUES = 2048, 2**19
 MEMORY = 3
 
 
-class Trace:
+class _Rows:
     """Unless it is `whole`, it forgets what only a search needs."""
 
     def __init__(self, steps: int, copies: int, whole: bool) -> None:
         self.copies, self._whole = copies, whole  # of the sample in a guidance batch
         self._size = min(_VALUES, _SERIES_VALUES // steps)
         self.step = -1  # the latest that it has reached
-        self.settings: list[float] = []  # the floats that its first calls were given
         self.samples: dict[int, np.ndarray] = {}  # None are kept if the results do not line up with them.
         self.given = defaultdict[int, list[np.ndarray]](list)  # what each branch's call returned
         self.computed = defaultdict[int, list[np.ndarray]](list)  # what the model gave for it, at the steps that ran
-        self.tally = np.zeros(0)  # see `Sampler.judge`
-        self.verdict: str | None = None  # why the request no longer follows the plan
-        self.stopped = False  # by that, or by another stage's
-        self.corrected_until = 0  # the step before which a stopped request still gets the plan's corrections
 
     def add_sample(self, step: int, sample: Tensor, outputs: Sequence[Tensor]) -> None:
         self.step = step
         if pair := overlap(sample, outputs):
-            self.samples[step] = self._rows(pair[0])[0]
+            self.samples[step] = self._read(self._pieces(pair[0])[0])
         if not self._whole:
             self.samples.pop(step - MEMORY - 1, None)
             self.given.pop(step - MEMORY - 1, None)
@@ -48,11 +44,42 @@ class Trace:
 
     def _branches(self, sample: Tensor, outputs: Sequence[Tensor]) -> list[np.ndarray]:
         pair = overlap(sample, outputs)
-        return self._rows(pair[1]) if pair else [sketch(outputs, self._size).numpy()]
+        return list(map(self._read, self._pieces(pair[1]))) if pair else [sketch(outputs, self._size).numpy()]
 
-    def _rows(self, tensor: Tensor) -> list[np.ndarray]:
-        pieces = tensor.chunk(self.copies) if self.copies > 1 else [tensor]
-        return [sketch([piece], self._size).numpy().copy() for piece in pieces]
+    def _pieces(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.chunk(self.copies) if self.copies > 1 else [tensor]
+
+    def _read(self, piece: Tensor) -> np.ndarray:
+        return sketch([piece], self._size).numpy()
+
+
+class Spectra(_Rows):
+    """The same from each part of the spectrum."""
+
+    def _read(self, piece: Tensor) -> np.ndarray:
+        self.probe = probe_for(spectrum_of(piece), len(piece), self._size)
+        return self.probe.read(piece)
+
+
+class Trace(_Rows):
+    def __init__(self, steps: int, copies: int, whole: bool) -> None:
+        super().__init__(steps, copies, whole)
+        self.spectra = Spectra(steps, copies, whole) if whole else None
+        self.settings: list[float] = []  # the floats that its first calls were given
+        self.tally = np.zeros(0)  # see `Sampler.judge`
+        self.verdict: str | None = None  # why the request no longer follows the plan
+        self.stopped = False  # by that, or by another stage's
+        self.corrected_until = 0  # the step before which a stopped request still gets the plan's corrections
+
+    def add_sample(self, step: int, sample: Tensor, outputs: Sequence[Tensor]) -> None:
+        super().add_sample(step, sample, outputs)
+        if self.spectra:
+            self.spectra.add_sample(step, sample, outputs)
+
+    def add_result(self, sample: Tensor, given: Sequence[Tensor], computed: Sequence[Tensor] | None) -> None:
+        super().add_result(sample, given, computed)
+        if self.spectra and self.samples:
+            self.spectra.add_result(sample, given, computed)
 
 
 def overlap(sample: Tensor, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:

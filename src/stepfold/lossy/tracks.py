@@ -21,7 +21,6 @@ from stepfold.lossy.layout import Layout, read
 from stepfold.lossy.traces import Trace, copies_in
 
 _MAX_TRACKS = 8
-SAMPLES = "samples"  # the series of the samples that gave the kept results
 
 
 @dataclass(eq=False)
@@ -34,6 +33,13 @@ class Track:
     outputs: Sequence[Tensor] = ()  # of this step, once it has run
     last: Sequence[Tensor] = ()  # those of the step before
     past: defaultdict[Hashable, deque[Sequence[Tensor]]] = field(default_factory=lambda: defaultdict(deque))
+    spectra: Sequence[tuple[Tensor, Tensor]] = ()  # of the latest full steps' results and samples, latest first
+
+    def keep(self, series: Hashable, values: Sequence[Tensor], depth: int) -> None:
+        past = self.past[series]
+        past.appendleft(values)
+        if len(past) > depth:
+            past.pop()
 
 
 class Tracks(threading.local):
