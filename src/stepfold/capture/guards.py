@@ -35,7 +35,7 @@ class Guards(Walk):
         self._dicts |= {id(table): (table, None) for table in self._tables}
         self._edits = Edits([table for table, _ in self._dicts.values()])
         self._entries = {key: _entries(*item) for key, item in self._dicts.items()}
-        self._lengths, self._members = self._measure(), self._read_members()
+        self._lengths, self._members = self._measure(), [self._read_contents(), self._read_others()]
         self._package_sizes = list(map(len, self._packages))
         # `swap_tensors` gives a tensor another's attributes.
         self._subclassed = list(filter(is_subclass, self.tensors))
@@ -44,11 +44,21 @@ class Guards(Walk):
     def hold(self) -> bool:
         try:
             return (
-                self._edits.are_undone(self._has_its_entries)
-                and self._measure() == self._lengths
-                and self._has_its_members()
+                self.hold_at_a_glance()
+                and self._has_its_members(1, self._read_others())
                 and self._gained_no_name()
                 and self._describe_tensors() == self._kinds
+            )
+        except RuntimeError:  # Another thread is importing something.
+            return False
+
+    def hold_at_a_glance(self) -> bool:
+        """Test the attributes, globals and containers, but not slots, closures, classes or the kinds of tensors."""
+        try:
+            return (
+                self._edits.are_undone(self._has_its_entries)
+                and self._measure() == self._lengths
+                and self._has_its_members(0, self._read_contents())
                 and list(map(call, self._probes)) == self._answers
             )
         except RuntimeError:  # Another thread is changing a container.
@@ -71,21 +81,19 @@ class Guards(Walk):
             self._entries[key] = entries
         return same
 
-    def _has_its_members(self) -> bool:
-        if same := _are_same(members := self._read_members(), self._members):
-            self._members = members
+    def _has_its_members(self, place: int, members: tuple[Any, ...]) -> bool:
+        if same := _are_same(members, self._members[place]):
+            self._members[place] = members
         return same
 
     def _measure(self) -> list[int]:
         return [*map(len, self._containers), *map(len, self._sized)]
 
-    def _read_members(self) -> tuple[Any, ...]:
-        return (
-            *chain.from_iterable(self._containers),
-            *gc.get_referents(*self._objects),
-            *map(ContextVar.get, self._variables, repeat(ABSENT)),
-            *map(_bases, self._classes),
-        )
+    def _read_contents(self) -> tuple[Any, ...]:
+        return *chain.from_iterable(self._containers), *map(ContextVar.get, self._variables, repeat(ABSENT))
+
+    def _read_others(self) -> tuple[Any, ...]:
+        return *gc.get_referents(*self._objects), *map(_bases, self._classes)
 
     def _gained_no_name(self) -> bool:
         """Tell whether the libraries' modules still lack all that the code might look for in vain."""

@@ -14,6 +14,8 @@ from stepfold.runtime.context import standing_aside
 from stepfold.runtime.stage import Shortcut, Stage
 from stepfold.runtime.warmup import perform
 
+_TIMED = 3
+
 
 class OutOfTime(Exception):
     """The next request would end after the deadline."""
@@ -23,7 +25,6 @@ class OutOfTime(Exception):
 class Trial:
     scores: dict[int, list[float]] = field(default_factory=dict)  # by seed
     error: float = 0.0  # the worst relative one
-    gains: list[float] = field(default_factory=list)  # the exact request's time over this one's
     traces: dict[int, dict[Stage, list[Trace]]] = field(default_factory=dict)  # by seed
 
     @property
@@ -86,13 +87,18 @@ class Judge:
         for seed in seeds:
             expected = self._reference(seed)
             with listening(shortcuts) as trial.traces[seed]:
-                actual, seconds = self._request(shortcuts, seed)
+                actual, _ = self._request(shortcuts, seed)
             trial.scores[seed], error = compare(actual, expected)
             trial.error = max(trial.error, error)
-            trial.gains += [self._exact_seconds[seed] / seconds] * (seed in self._plain)
             if min(trial.scores[seed]) < floor:
                 break
         return trial
+
+    def speedup(self, shortcuts: Mapping[Stage, Shortcut]) -> float:
+        """Time a few requests with nothing listening, as a user would get them."""
+        seeds = sorted(self._plain)
+        exact = statistics.median(self._exact_seconds[seed] for seed in seeds)
+        return exact / statistics.median(self._request(shortcuts, seed)[1] for seed in seeds[:_TIMED])
 
     def _reference(self, seed: int) -> list[Item]:
         if seed not in self._exact_seconds:

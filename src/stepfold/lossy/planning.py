@@ -18,13 +18,14 @@ from stepfold.base.accuracy import relative_error
 from stepfold.base.libraries import unclipped_results
 from stepfold.base.progress import tell
 from stepfold.base.tensors import text_digest
+from stepfold.lossy.bench import Recipes
 from stepfold.lossy.fewer import advise
 from stepfold.lossy.judge import Judge, OutOfTime, Trial
 from stepfold.lossy.layout import Layout
 from stepfold.lossy.quality import AMPLE, Item, compare, margin, sketch
 from stepfold.lossy.recipe import Recipe
 from stepfold.lossy.recording import Recorder
-from stepfold.lossy.search import Recipes, Search
+from stepfold.lossy.search import Search
 from stepfold.lossy.shortcut import Shortcut
 from stepfold.reports import LossyReport
 from stepfold.runtime.stage import Stage
@@ -160,10 +161,14 @@ class _Planner:
         if not search.best and not finished:
             raise OutOfTime
         held = self._confirm(search, count)
+        shortcuts = search.install(search.watched([search.trial, held]))[0]
         report = _describe(goal.floor, search.best, search.trial, held)
+        self.judge.reserve = -math.inf  # A confirmed plan is not given up for want of timing it.
+        report.speedup = self.judge.speedup(shortcuts)
+        self.judge.reserve = 0.0
         if report.speedup < _LEAST_SPEEDUP:
             raise _NoPlan("what keeps to the floor is no faster")
-        return search.install(search.watched([search.trial, held]))[0], report, max(search.trial.error, held.error)
+        return shortcuts, report, max(search.trial.error, held.error)
 
     def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], list[Item]]:
         """Return the recorders of the stages that ran, in the order of a request, and the first output."""
@@ -189,8 +194,11 @@ class _Planner:
             self._say(f"held-back seeds: worst {min(held.samples):.1f} dB, {'kept' if good else 'stepping back'}")
             if good:
                 return held
-            # The worst now has a part in the choice, so another takes its place.
             worst = min(held.scores, key=lambda seed: min(held.scores[seed]))
+            if search.fall_back():
+                seeds.sort(key=lambda seed: seed != worst)
+                continue
+            # The worst now has a part in the choice, so another takes its place.
             search.seeds = [worst, *search.seeds]
             seeds = [*(seed for seed in seeds if seed != worst), *self._new_seeds(1)]
             if not search.retreat(spare):
@@ -223,5 +231,4 @@ def _describe(floor: float, recipes: Recipes, tuned: Trial, held: Trial) -> Loss
         worst_psnr=min(scores),
         samples=len(scores),
         held_back=len(held.samples),
-        speedup=statistics.median(held.gains),
     )

@@ -72,10 +72,10 @@ def margin(scores: Sequence[float], floor: float, fitted: Sequence[float] = ()) 
 def sketch(tensors: Sequence[Tensor], limit: int) -> Tensor:
     """Return about `limit` of the values, in fp32 on the CPU. Tensors of the same sizes give the same positions."""
     share = limit / max(1, sum(tensor.numel() for tensor in tensors))
-    pieces = [x.flatten() if share >= 1 else x.flatten()[_positions(x.numel(), share)] for x in tensors]
+    pieces = [x.flatten() if share >= 1 else x.flatten()[positions(x.numel(), share)] for x in tensors]
     return torch.cat([piece.float().cpu() for piece in pieces])
 
 
 @lru_cache(maxsize=64)
-def _positions(size: int, share: float) -> Tensor:
+def positions(size: int, share: float) -> Tensor:
     return torch.randint(size, (math.ceil(size * share),), generator=torch.Generator().manual_seed(0), device="cpu")

@@ -31,6 +31,7 @@ class Recipe:
     bands: Sequence[int] = ()
     forecasts: Sequence[Weights] = ()
     corrections: Sequence[Weights] = ()
+    shares: Sequence[float] = ()  # the weight of each step's own sample in its forecast
     watch: Watch | None = None
 
     @classmethod

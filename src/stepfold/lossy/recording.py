@@ -13,12 +13,12 @@ from stepfold.lossy.quality import sketch
 from stepfold.lossy.tracks import Track
 from stepfold.runtime.roles import scalars
 from stepfold.runtime.run import Run
-from stepfold.runtime.stage import Stage
+from stepfold.runtime.stage import Shortcut, Stage
 
 _MAX_EXAMPLES = 8
 
 
-class Recorder:
+class Recorder(Shortcut):
     """A shortcut that changes nothing. It keeps a few of the step's inputs, spread evenly over all calls."""
 
     def __init__(self, stage: Stage) -> None:

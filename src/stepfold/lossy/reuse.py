@@ -85,7 +85,8 @@ class Reuse:
         if not (SKIP in schedule.modes and self.steering):
             return recipe
         fit = self.steering.fit([mode != SKIP for mode in schedule.modes], tried)
-        return replace(recipe, bands=self.steering.bands.tolist(), forecasts=fit.forecasts, corrections=fit.corrections)
+        bands, shares = self.steering.bands.tolist(), self.steering.shares.tolist()
+        return replace(recipe, bands=bands, forecasts=fit.forecasts, corrections=fit.corrections, shares=shares)
 
     def matches(self, tried: Sequence[Trace]) -> bool:
         """Tell whether these are the exact requests again, each followed to its end."""

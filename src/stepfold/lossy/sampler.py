@@ -105,13 +105,14 @@ class Sampler:
     doubt: Sequence[Sequence[float]]  # for each step, how far off the estimate of those may still be
 
     @classmethod
-    def learn(cls, traces: Sequence[Trace], steps: int, bounds: Bounds) -> "Sampler":
-        branches = len(traces[0].given[0])
+    def learn(cls, traces: Sequence[Trace], looks: Sequence[bool], bounds: Bounds) -> "Sampler":
+        """It `looks` at some steps only."""
+        steps, branches = len(looks), len(traces[0].given[0])
         products = np.array([[moments(trace, step, bounds) for step in range(steps - 1)] for trace in traces])
         weights, guidance = identify(products, branches)
         forms = np.stack([_form(row, branches) for row in weights])
         sums = forms @ products @ forms.transpose(0, 2, 1)
-        so_far = sums.cumsum(1)
+        so_far = (sums * np.array(looks[1:])[:, None, None]).cumsum(1)
         estimates = solve(so_far[..., 1:, 1:], so_far[..., 1:, 0])
         misses = _unexplained(sums, estimates)
         moves = np.sqrt(abs(products[..., 0, 0] - 2 * products[..., 0, 1] + products[..., 1, 1]).mean(0))

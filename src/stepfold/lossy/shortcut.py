@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -54,16 +55,28 @@ class Shortcut:
         self._tracks = Tracks(layout, recipe.reach)
         self.traces: list[Trace] | None = None  # of the requests that end while a search listens
         self._sums = Sums(recipe)
+        self._fitted: tuple[object, bool] = None, False
         agreement.shortcuts.append(self)
 
     def observe(self, observer: Callable[[Track], None], cuts: tuple[float, ...]) -> None:
         """Show it each track after each step, with every series kept, and the features of these cuts."""
         self._observer, self._cuts, self._kept = observer, cuts, set(DEPTH)
 
+    def may_skip(self) -> bool:
+        return any(self.recipe.modes[step : step + 1] == SKIP for step in self._tracks.coming())
+
+    def skips(self, run: Run) -> bool:
+        if weights_of(run.route) != self.layout.weights or not self._fits(run):
+            return False
+        track = self._tracks.follow(run.call, self.traces is not None)
+        if not track or self.recipe.modes[track.step] != SKIP or self._judge(track):
+            return False
+        return not track.trace.stopped and self.agreement.admits(self, None)
+
     def outputs(self, run: Run) -> Sequence[Tensor]:
         mismatch, track = self._other_weights(run.route), None
         if not mismatch and (self._is_lossy or self.layout.ticks):
-            if not self.layout.fits(run):
+            if not self._fits(run):
                 mismatch = "the size or the arguments differ"
             elif self.layout.ticks:
                 track = self._tracks.follow(run.call, self.traces is not None)
@@ -89,6 +102,13 @@ class Shortcut:
         )
         self.agreement.admits(self, changed or ("it ran the original code" if self._is_lossy else None))
 
+    def _fits(self, run: Run) -> bool:
+        """A route is for one size, so most calls only repeat the last one's question."""
+        question = ref(run.route), run.call.skeleton, run.call.numbers, run.values.scalars
+        if (known := self._fitted)[0] != question:
+            known = self._fitted = question, self.layout.fits(run)
+        return known[1]
+
     def _other_weights(self, route: Route | None) -> str | None:
         if route and weights_of(route) == self.layout.weights:
             return None
@@ -103,12 +123,17 @@ class Shortcut:
         if not track.step:
             trace.verdict = watch.judge_settings(trace) if watch else None
         elif trace.step < track.step:
-            trace.add_sample(track.step, track.sample, track.last)
+            trace.step = track.step
+            if self._is_read(track.step):
+                trace.add_sample(track.step, track.sample, track.last)
             trace.verdict = watch.judge_step(trace, self.recipe.bounds) if watch else None
         if trace.verdict == DRIFT:  # The step before has shown what the samples so far got wrong.
             modes = self.recipe.modes
             trace.corrected_until = len(modes) - len(modes[track.step :].lstrip(SKIP))
         return trace.verdict
+
+    def _is_read(self, step: int) -> bool:
+        return self.traces is not None or not self.recipe.watch or self.recipe.watch.needs(step)
 
     def _stopped_step(self, run: Run, track: Track) -> Sequence[Tensor]:
         track.outputs = run.confirmed()
@@ -125,7 +150,8 @@ class Shortcut:
             outputs = self._sums.corrected(track, computed)
         if track.trace.step < 0:
             track.trace.add_sample(0, track.sample, outputs)
-        track.trace.add_result(track.sample, outputs, computed)
+        if self._is_read(track.step):
+            track.trace.add_result(track.sample, outputs, computed)
         if self._observer:
             self._observer(track)
         return outputs

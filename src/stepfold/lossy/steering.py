@@ -55,9 +55,26 @@ class _Path:
         return _Path(samples, given, given, np.array([band.shape[1] for band in short]))
 
 
+class _Terms:
+    """Rows of a path that can be added up, with a weight for each row and band."""
+
+    def __init__(self, rows: np.ndarray, path: _Path, ridge: np.ndarray) -> None:
+        self._rows, self._path = rows, path
+        products = np.array([path.sums(rows * row) for row in rows]).T
+        self._inverse = solve(products[:, None], np.eye(len(rows)), ridge[:, None, None])
+
+    def nearest(self, target: np.ndarray) -> np.ndarray:
+        weights: np.ndarray = np.einsum("bij,jb->ib", self._inverse, self._path.sums(self._rows * target))
+        return weights
+
+    def total(self, weights: np.ndarray) -> np.ndarray:
+        values: np.ndarray = np.einsum("ij,ij->j", self._path.spread(weights), self._rows)
+        return values
+
+
 @dataclass
 class Fit:
-    """Weights for each step: of the latest results, latest first, then of their samples, then of the step's own."""
+    """Weights for each step: of the latest results, latest first, and then of their samples."""
 
     forecasts: list[Weights] = field(default_factory=list)
     corrections: list[Weights] = field(default_factory=list)
@@ -85,7 +102,8 @@ class Steering:
         self._places = self.bands[cells]
         self._exact = path = self._path(exact)
         # Predicted noise is mostly the sample itself, so only the rest is forecast.
-        self._share = path.sums(path.given * path.samples[:-1]) / (path.sums(path.samples[:-1] ** 2) + _TINY)
+        along, sizes = path.sums(path.given * path.samples[:-1]), path.sums(path.samples[:-1] ** 2) + _TINY
+        self._band_shares, self.shares = along / sizes, along.sum(1) / sizes.sum(1)
 
     def fit(self, computed: Sequence[bool], tried: Sequence[Trace] = ()) -> Fit:
         """`tried` are the exact requests again, under an earlier fit for these steps."""
@@ -95,7 +113,7 @@ class Steering:
         """See what errors in the sample have done to the model's results."""
         path, steps = self._path(tried), sorted(tried[0].computed)[1:]
         errors = (path.samples - self._exact.samples)[steps]
-        changes = (path.computed - self._exact.given)[steps] - path.spread(self._share[steps]) * errors
+        changes = (path.computed - self._exact.given)[steps] - path.spread(self._band_shares[steps]) * errors
         sizes = np.linalg.norm(errors, axis=1)
         if not (steps and (known := sizes > 1e-2 * sizes.mean()).any()):
             return
@@ -154,28 +172,28 @@ class Steering:
 
     def _simulate(self, computed: Sequence[bool], exact: _Path, ran: _Path, echoes: np.ndarray | None) -> Fit:
         """With `echoes`, an error in a full step's sample puts another into its result, in a spare dimension."""
-        full, sums, spread = np.flatnonzero(computed), exact.sums, exact.spread
+        full, spread = np.flatnonzero(computed), exact.spread
         fit, sample, history = Fit(), exact.samples[0], list[tuple[np.ndarray, np.ndarray, np.ndarray]]()
         damping = (_WEAK * np.median(abs(self._push))) ** 2 + _TINY
         ridge = _RIDGE + 1.0 / self._exact.widths**2  # A band with few values would be fitted to their accidents.
         for number, (start, stop) in enumerate(zip(full, [*full[1:], self._steps], strict=True)):
-            rest = ran.computed[start] - spread(self._share[start]) * ran.samples[start]
+            rest = ran.computed[start] - spread(self._band_shares[start]) * ran.samples[start]
             rest += spread(self._responses[start]) * (sample - ran.samples[start])
             if echoes is not None:
                 rest[exact.ends - 1 - number] = echoes[start] * math.sqrt(((sample - exact.samples[start]) ** 2).sum())
-            history = [(rest, sample, self._share[start]), *history][: DEPTH[SKIP]]
+            history = [(rest, sample, self._band_shares[start]), *history][: DEPTH[SKIP]]
             rests, samples, shares = zip(*history, strict=True)
-            terms = np.array([*rests, *samples])
-            products = np.array([sums(terms * term) for term in terms]).T
-            inverse = solve(products[:, None], np.eye(len(terms)), ridge[:, None, None])
+            terms = _Terms(np.array([*rests, *samples]), exact, ridge)
             for step in range(start, stop):
-                share, keep, push = spread(self._share[step]), self._keep[step], self._push[step]
-                forecast = np.zeros((len(terms), len(ridge)))
+                share, keep, push = self.shares[step], self._keep[step], self._push[step]
+                # The fit starts from the latest result, as it is.
+                forecast = np.zeros((2 * len(rests), len(ridge)))
+                forecast[0], forecast[len(rests)] = 1, self._band_shares[step] - share
+                result = rest + spread(forecast[len(rests)]) * samples[0]
                 if step > start:
-                    change = exact.given[step] - share * exact.samples[step] - rest
-                    forecast = np.einsum("bij,jb->ib", inverse, sums(terms * change))
-                forecast[0] += 1
-                result = share * sample + np.einsum("ij,ij->j", spread(forecast), terms)
+                    change = terms.nearest(exact.given[step] - share * exact.samples[step] - result)
+                    forecast, result = forecast + change, result + terms.total(change)
+                result += share * sample
                 after = ran.samples[step + 1] + keep * (sample - ran.samples[step]) + push * (result - ran.given[step])
                 # Each step until the next full one takes an equal part of the error away.
                 left = 1 - 1 / max(1, min(stop, self._steps - 1) - step)
@@ -183,12 +201,11 @@ class Steering:
                 # The first step is left as it is, so that a request which the plan does not fit can still be exact.
                 # Nothing shows what the last one's result does.
                 gain = self.strength * push / max(push**2, damping) if 0 < step < self._steps - 1 else 0.0
-                correction = gain * np.einsum("bij,jb->ib", inverse, sums(terms * (wanted - after)))
-                sample = after + push * np.einsum("ij,ij->j", spread(correction), terms)
+                correction = gain * terms.nearest(wanted - after)
+                sample = after + push * terms.total(correction)
                 if echoes is None:
-                    own = self._share[step].tolist()
-                    fit.forecasts.append([*_on_results(forecast, shares), own] if step > start else ())
-                    fit.corrections.append(_on_results(correction, shares) if gain else ())
+                    fit.forecasts.append(_on_results(forecast, shares))
+                    fit.corrections.append(_on_results(correction, shares))
         fit.error = math.sqrt(((sample - exact.samples[-1]) ** 2).sum())
         fit.error = fit.error if math.isfinite(fit.error) else math.inf
         return fit

@@ -1,67 +1,80 @@
 """Make a step's result from those of earlier steps, by a recipe's weights."""
 
 from collections.abc import Sequence
-from itertools import repeat, zip_longest
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepfold.lossy.bands import Spectrum, spectrum_of
-from stepfold.lossy.recipe import DEPTH, SKIP, Recipe, Weights
+from stepfold.lossy.recipe import DEPTH, SKIP, Recipe
 from stepfold.lossy.traces import overlap
 from stepfold.lossy.tracks import Track
+
+# The sums for the steps up to the next full one are made together, as far as they fit in so many values.
+_AHEAD_VALUES = 2**18
 
 
 class Sums:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._bands = recipe, dict[Spectrum, Tensor]()
-        # A skipped step takes its forecast and its correction as one sum.
-        pairs = zip(recipe.forecasts, recipe.corrections or repeat(()), strict=False)
-        self._weights = [_added(*pair) for pair in pairs]
+        self._corrections = [np.array(item, np.float32) for item in recipe.corrections]
+        self._skips = [
+            np.add(*pair, dtype=np.float32) for pair in zip(recipe.forecasts, recipe.corrections, strict=True)
+        ]
 
     def remember(self, track: Track, outputs: Sequence[Tensor]) -> None:
         """Take what the model has given."""
         if self._recipe.bands and (pair := overlap(track.sample, outputs)):
             sample, result = map(spectrum_of(pair[0]).forward, pair)
-            track.spectra = [(result, sample), *track.spectra][: DEPTH[SKIP]]
+            track.spectra, track.ahead = [(result, sample), *track.spectra][: DEPTH[SKIP]], {}
         track.keep(SKIP, outputs, 1 if track.spectra else DEPTH[SKIP])
 
     def forecast(self, track: Track) -> Sequence[Tensor]:
+        """Return a skipped step's results, with their correction."""
         if not track.spectra:
             return combine(self._recipe.coefficients[track.step], track.past[SKIP])
-        return self._in_bands(track, self._weights[track.step], track.past[SKIP][0], adds=False)
+        step, latest = track.step, track.past[SKIP][0]
+        sample, _ = _pair(track, latest)
+        if step not in track.ahead:
+            modes = self._recipe.modes[step : step + max(1, _AHEAD_VALUES // sample.numel())]
+            stop = step + len(modes) - len(modes.lstrip(SKIP))
+            track.ahead = dict(enumerate(self._in_bands(track, sample, self._skips[step:stop]), step))
+        return self._results(track, track.ahead.pop(step).add(sample, alpha=self._recipe.shares[step]), latest)
 
     def corrected(self, track: Track, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not (track.spectra and (weights := self._recipe.corrections[track.step])):
+        """Take the model's results, even at a step that was to be skipped."""
+        if not (track.spectra and (weights := self._corrections[track.step]).any()):
             return outputs
-        return self._in_bands(track, _added(weights, ()), outputs, adds=True)
+        sample, result = _pair(track, outputs)
+        return self._results(track, self._in_bands(track, sample, [weights])[0] + result, outputs)
 
-    def _in_bands(self, track: Track, weights: Tensor, outputs: Sequence[Tensor], adds: bool) -> list[Tensor]:
-        """Return the outputs with a sum added, or in their place. Channels that the sample lacks stay as they are."""
-        outputs = [outputs[0].clone()] * len(outputs)
-        sample, result = overlap(track.sample, outputs) or (track.sample, outputs[0])
+    def _in_bands(self, track: Track, sample: Tensor, sums: Sequence[np.ndarray]) -> Sequence[Tensor]:
         spectrum = spectrum_of(sample)
         if (bands := self._bands.get(spectrum)) is None:
             bands = torch.tensor(self._recipe.bands, dtype=torch.int32, device="cpu")[spectrum.cells].to(sample.device)
             self._bands = {spectrum: bands}
         results, samples = zip(*track.spectra, strict=True)
-        terms = [*results, *samples, *([] if adds else [spectrum.forward(sample)])]
-        total = torch.zeros_like(terms[0])
-        for weight, term in zip(weights.to(sample.device, non_blocking=True), terms, strict=True):
-            total.addcmul_(term, weight.index_select(0, bands))
-        total = spectrum.inverse(total) + result if adds else spectrum.inverse(total)
+        weights = torch.from_numpy(np.stack(sums, 1)).to(sample.device)
+        total = results[0].new_zeros(len(sums), *results[0].shape)
+        for weight, term in zip(weights, (*results, *samples), strict=True):
+            total.addcmul_(weight.index_select(1, bands)[:, None], term)
+        return spectrum.inverse(total.flatten(0, 1)).split(len(sample))
+
+    def _results(self, track: Track, total: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+        """Channels that the sample lacks, such as a variance, stay as they were."""
         if self._recipe.bounds:  # A sampler that clips a forecast moves the sample the wrong way.
-            slope, width = self._recipe.bounds[track.step]
-            middle = slope * sample.float()
-            total = total.sub_(middle).clamp_(-width, width).add_(middle)
-        result.copy_(total)
+            sample, (slope, width) = _pair(track, like)[0], self._recipe.bounds[track.step]
+            total = total.sub_(sample, alpha=slope).clamp_(-width, width).add_(sample, alpha=slope)
+        if total.shape == like[0].shape:
+            return [total.to(like[0].dtype)] * len(like)
+        outputs = [like[0].clone()] * len(like)
+        _pair(track, outputs)[1].copy_(total)
         return outputs
 
 
-def _added(first: Weights, second: Weights) -> Tensor:
-    rows = [np.add(*pair) for pair in zip_longest(first, second, fillvalue=0.0)]  # type: ignore[var-annotated]
-    return torch.from_numpy(np.array(rows, np.float32))
+def _pair(track: Track, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return overlap(track.sample, outputs) or (track.sample, outputs[0])
 
 
 def combine(weights: Sequence[float], terms: Sequence[Sequence[Tensor]]) -> list[Tensor]:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stepfold.lossy.bands import probe_for, spectrum_of
-from stepfold.lossy.quality import sketch
+from stepfold.lossy.quality import positions, sketch
 
 # Values kept from each tensor, and at most from each series of them.
 _VALUES, _SERIES_VALUES = 2048, 2**19
@@ -29,36 +30,35 @@ class _Rows:
     def add_sample(self, step: int, sample: Tensor, outputs: Sequence[Tensor]) -> None:
         self.step = step
         if pair := overlap(sample, outputs):
-            self.samples[step] = self._read(self._pieces(pair[0])[0])
-        if not self._whole:
-            self.samples.pop(step - MEMORY - 1, None)
-            self.given.pop(step - MEMORY - 1, None)
+            self.samples[step] = self._read(pair[0])[0]
 
     def add_result(self, sample: Tensor, given: Sequence[Tensor], computed: Sequence[Tensor] | None) -> None:
         rows = self._branches(sample, given)
         self.given[self.step] += rows
         if computed is not None:
             self.computed[self.step] += rows if computed is given else self._branches(sample, computed)
-        while len(self.computed) > MEMORY + 1 and not self._whole:
-            del self.computed[min(self.computed)]
+        for series in () if self._whole else (self.samples, self.given, self.computed):
+            if len(series) > MEMORY + 1:
+                del series[min(series)]
 
     def _branches(self, sample: Tensor, outputs: Sequence[Tensor]) -> list[np.ndarray]:
         pair = overlap(sample, outputs)
-        return list(map(self._read, self._pieces(pair[1]))) if pair else [sketch(outputs, self._size).numpy()]
+        return self._read(pair[1]) if pair else [sketch(outputs, self._size).numpy()]
 
-    def _pieces(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.chunk(self.copies) if self.copies > 1 else [tensor]
-
-    def _read(self, piece: Tensor) -> np.ndarray:
-        return sketch([piece], self._size).numpy()
+    def _read(self, tensor: Tensor) -> list[np.ndarray]:
+        """Return a row for each copy."""
+        rows = tensor.reshape(self.copies, -1)
+        if (size := rows.shape[1]) > self._size:
+            rows = rows[:, positions(size, self._size / size)]
+        return list(rows.to("cpu", torch.float32).numpy())
 
 
 class Spectra(_Rows):
     """The same from each part of the spectrum."""
 
-    def _read(self, piece: Tensor) -> np.ndarray:
-        self.probe = probe_for(spectrum_of(piece), len(piece), self._size)
-        return self.probe.read(piece)
+    def _read(self, tensor: Tensor) -> list[np.ndarray]:
+        self.probe = probe_for(spectrum_of(tensor), len(tensor) // self.copies, self._size)
+        return list(map(self.probe.read, tensor.chunk(self.copies)))
 
 
 class Trace(_Rows):
@@ -87,9 +87,9 @@ def overlap(sample: Tensor, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor] 
     # diffusers' results hold their one tensor twice.
     if len(set(map(id, outputs))) != 1 or (result := outputs[0]).ndim != sample.ndim:
         return None
-    axes = [i for i, sizes in enumerate(zip(sample.shape, result.shape, strict=True)) if sizes[0] != sizes[1]]
-    if not axes:
+    if sample.shape == result.shape:
         return sample, result
+    axes = [i for i, sizes in enumerate(zip(sample.shape, result.shape, strict=True)) if sizes[0] != sizes[1]]
     if axes[1:] or axes == [0]:
         return None
     size = min(sample.shape[axes[0]], result.shape[axes[0]])

@@ -8,9 +8,10 @@ that were under way, and at the first timestep it starts a new one.
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -34,6 +35,7 @@ class Track:
     last: Sequence[Tensor] = ()  # those of the step before
     past: defaultdict[Hashable, deque[Sequence[Tensor]]] = field(default_factory=lambda: defaultdict(deque))
     spectra: Sequence[tuple[Tensor, Tensor]] = ()  # of the latest full steps' results and samples, latest first
+    ahead: dict[int, Tensor] = field(default_factory=dict)  # their sums for coming steps
 
     def keep(self, series: Hashable, values: Sequence[Tensor], depth: int) -> None:
         past = self.past[series]
@@ -46,9 +48,19 @@ class Tracks(threading.local):
     def __init__(self, layout: Layout, reach: Sequence[float]) -> None:
         self._layout, self._reach = layout, reach
         self._tracks: list[Track] = []
+        self._latest: tuple[ref[Call], Track | None] | None = None
+
+    def coming(self) -> Iterator[int]:
+        """Yield the steps that the next call may be for."""
+        return (track.step + 1 for track in self._tracks if track.outputs and not track.trace.stopped)
 
     def follow(self, call: Call, whole: bool) -> Track | None:
         """Return the call's track, moved on to its step, or None if the call is off the schedule. See `Trace`."""
+        if not (self._latest and self._latest[0]() is call):
+            self._latest = ref(call), self._move_on(call, whole)
+        return self._latest[1]
+
+    def _move_on(self, call: Call, whole: bool) -> Track | None:
         layout = self._layout
         tick, inputs = text_digest(read(call, layout.clock)), [*call.tensors, *call.numbers]
         conditioning: list[Any] = [inputs[i] for i in layout.conditioning]
@@ -94,4 +106,5 @@ def _equal(kept: Any, given: Any) -> bool:
 
 
 def _distance(sample: Tensor, earlier: Tensor) -> float:
-    return float((sample - earlier).float().norm() / earlier.float().norm().clamp_min(1e-30))
+    moved, size = torch.dist(sample.float(), earlier.float()), torch.linalg.vector_norm(earlier.float())
+    return float(moved) / max(float(size), 1e-30)

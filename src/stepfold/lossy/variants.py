@@ -19,7 +19,7 @@ from stepfold.lossy.precision import Narrowing, narrow_layers
 from stepfold.passes.deep import find_cut, give_features, take_features
 from stepfold.passes.split import Part
 from stepfold.runtime.run import Run, name_weights
-from stepfold.runtime.stage import Stage
+from stepfold.runtime.stage import Shortcut, Stage
 
 _MAX_LOADED = 4
 
@@ -34,7 +34,7 @@ class _Variant:
     skipped_work: int
 
 
-class Variants:
+class Variants(Shortcut):
     """One stage's, for one choice of narrow layers."""
 
     def __init__(self, stage: Stage, narrowing: Narrowing) -> None:

@@ -13,6 +13,8 @@ SETTINGS = "a setting such as the guidance scale differs"
 DRIFT = "a full step strayed from its forecast, so the rest were full too"
 # A full step may be this many times as surprising as any that the search saw there.
 _SURPRISE = 1.5
+# Another sampler or guidance scale shows in these. After them, only full steps are worth the time that a look takes.
+_FIRST_STEPS = MEMORY + 1
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,24 @@ class Watch:
     settings: Sequence[Sequence[float]]  # the least and the most of each
     surprises: Sequence[float]  # the most for each step, or 0 where there is no limit
     sampler: Sampler | None
+    looks: Sequence[bool]  # at which steps it judges how the sampler has reached them
 
     @classmethod
-    def learn(cls, traces: Sequence[Trace], steps: int, bounds: Bounds, forecasts: bool) -> "Watch":
+    def learn(cls, traces: Sequence[Trace], steps: int, bounds: Bounds, skipped: Sequence[bool]) -> "Watch":
+        """`skipped` tells which steps are skipped, if any results are forecast."""
         columns = zip(*(trace.settings for trace in traces), strict=False)
-        surprises = [forecasts * _SURPRISE * max(_surprise(trace, i) for trace in traces) for i in range(steps)]
-        sampler = Sampler.learn(traces, steps, bounds) if is_regular(traces, steps) else None
-        return cls([(min(column), max(column)) for column in columns], surprises, sampler)
+        surprises = [bool(skipped) * _SURPRISE * max(_surprise(trace, i) for trace in traces) for i in range(steps)]
+        looks = [step <= _FIRST_STEPS or not (skipped and skipped[step]) for step in range(steps)]
+        sampler = Sampler.learn(traces, looks, bounds) if is_regular(traces, steps) else None
+        return cls([(min(column), max(column)) for column in columns], surprises, sampler, looks)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Watch":
-        return cls(data["settings"], data["surprises"], data["sampler"] and Sampler(**data["sampler"]))
+        return cls(data["settings"], data["surprises"], data["sampler"] and Sampler(**data["sampler"]), data["looks"])
+
+    def needs(self, step: int) -> bool:
+        """Tell whether it will read this step's sample and results."""
+        return any(self.looks[step : step + MEMORY + 1])
 
     def judge_settings(self, trace: Trace) -> str | None:
         pairs = zip(trace.settings, self.settings, strict=False)
@@ -38,7 +47,7 @@ class Watch:
 
     def judge_step(self, trace: Trace, bounds: Bounds) -> str | None:
         """Take a request that has just reached another step."""
-        if self.sampler and (reason := self.sampler.judge(trace, bounds)):
+        if self.sampler and self.looks[trace.step] and (reason := self.sampler.judge(trace, bounds)):
             return reason
         limit = self.surprises[trace.step - 1]
         return DRIFT if limit and not _surprise(trace, trace.step - 1) <= limit else None

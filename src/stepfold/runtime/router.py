@@ -117,6 +117,17 @@ class Router:
         before = [Before(guards, self.speculates) for guards in holding]
         return Attempt(call, kind, key, roles, before, known, set(resizable), self._seal(holding))
 
+    def glance(self, call: Call) -> tuple[Run, Answer] | None:
+        """Find a run for a call that will use no engine, with only the quick tests for changes."""
+        if (devices := torch_private.default_devices()) is None or not all(map(is_plain, call.tensors)):
+            return None
+        for guards, answer in self._answers.find(call, keys(call, devices)[1]):
+            route = None if answer.draws or answer.learnt or self.audit else self.routes.get(answer.route)
+            if route and guards.hold_at_a_glance() and route.weights.unchanged_at_a_glance():
+                run = route.start(call, answer.values_for(call))
+                return (run, answer) if run and not run.extras else None
+        return None
+
     def _recall(self, call: Call, key: Hashable, roles: Roles, overlap: bool) -> tuple[Run, Answer] | Guards | None:
         """Find a run that needs no Python; or the guards of an answer whose route has to be checked again."""
         for guards, answer in self._answers.find(call, key):

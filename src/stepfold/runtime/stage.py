@@ -25,6 +25,7 @@ from stepfold.capture.walk import Wrapper
 from stepfold.engines.ranks import Salvaged, Unfinished
 from stepfold.errors import NOT_FINITE, FallbackWarning, StageError, summarise
 from stepfold.reports import StageReport
+from stepfold.runtime.answers import Answer
 from stepfold.runtime.context import context, standing_aside
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.router import Attempt, Router
@@ -41,6 +42,14 @@ ENTRANCE = "_call_impl"
 
 class Shortcut(Protocol):
     """Stands between a stage and its routes. See `lossy`."""
+
+    def may_skip(self) -> bool:
+        """Tell whether this thread's next call is likely to need no engine."""
+        return False
+
+    def skips(self, run: Run) -> bool:
+        """Tell whether this call needs none."""
+        return False
 
     def outputs(self, run: Run) -> Sequence[Tensor]:
         """Answer a call that the engines could."""
@@ -198,8 +207,7 @@ class Stage(Wrapper):
             return self._run_original(Refusal(str(error), fault=True, delegate=True), args, kwargs)
         if self.method != "forward":
             fetch_weights(self.module, self.original)
-        # A shortcut may not want the exact step to run.
-        verdict = Refusal("a CUDA graph is being captured") if is_capturing() else router.route(call, not self.shortcut)
+        verdict = Refusal("a CUDA graph is being captured") if is_capturing() else self._route(router, call)
         if isinstance(verdict, Refusal):
             value = self._run_original(verdict, args, kwargs)
             router.note_refused(call, verdict)
@@ -215,6 +223,12 @@ class Stage(Wrapper):
             tensors = recording.replay(run.values, recording.outputs)
             outputs = [tensors[slot] for slot in recording.outputs]
         return answer.result(outputs, call)
+
+    def _route(self, router: Router, call: Call) -> tuple[Run, Answer] | Attempt | Refusal:
+        shortcut = self.shortcut
+        if shortcut and shortcut.may_skip() and (found := router.glance(call)) and shortcut.skips(found[0]):
+            return found
+        return router.route(call, not shortcut)  # A shortcut may not want the exact step to run.
 
     def _attempt(self, router: Router, attempt: Attempt) -> Any:
         return self.record(router, attempt)

@@ -57,6 +57,14 @@ class Weights:
         with without_subclasses():
             return self._unchanged()
 
+    def unchanged_at_a_glance(self) -> bool:
+        """Test the storages and their marks, but not how the tensors lie in them. A no is only a doubt."""
+        layout, probes, epoch, others = self._quick
+        if others or self._lenders:
+            return self.unchanged()
+        with without_subclasses():
+            return layout[:2] == _layout(self._watched, 2) and all(map(call, probes)) and epoch == _Registry.epoch
+
     def _unchanged(self) -> bool:
         layout, probes, epoch, others = self._quick
         # The layout vouches for the probes. The epoch comes last, since it moves before a mark is set.
@@ -132,6 +140,6 @@ def release(tensors: Iterable[Tensor]) -> None:
                 marks().remove(storage)
 
 
-def _layout(tensors: list[Tensor]) -> list[int]:
+def _layout(tensors: list[Tensor], probes: int = len(_PROBES)) -> list[int]:
     """Hash where the tensors lie. Keeping thousands of tuples would cost cache misses and garbage collections."""
-    return [hash(tuple(map(hash, map(probe, tensors)))) for probe in _PROBES]  # type: ignore[arg-type]
+    return [hash(tuple(map(hash, map(probe, tensors)))) for probe in _PROBES[:probes]]  # type: ignore[arg-type]
