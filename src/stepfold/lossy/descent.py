@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from stepfold.lossy.bench import LEAST_GAIN, Bench, Recipes
+from stepfold.lossy.bench import LEAST_GAIN, Bench
 from stepfold.lossy.judge import Trial, listening
 from stepfold.lossy.quality import AMPLE, margin
 from stepfold.lossy.recipe import FULL, METHOD_OF, SHALLOW, SKIP, Recipe
@@ -33,10 +33,10 @@ _FITTING_GAIN_DB = 3
 _REFITS, _WITHIN_REACH_DB = 2, 6
 # With so few full steps left, partial ones have too little to go on.
 _CHEAP = 0.25
-# A rung does about so much better on the seeds that it was fitted to than on others.
-_FLATTERY_DB = 3
-# A rung that fails on new seeds gives way to an earlier one, if that costs at most this many times as much.
-_NEAR = 1.25
+# Divided by the number of samples that a rung was fitted to, this is about how much worse it does on others.
+_FLATTERY_DB = 40
+# So many held-back seeds may be taken into a fit with no more full steps.
+_RESCUES = 2
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,6 @@ class _Rung:
     ladder: Ladder
     count: int
     schedule: Schedule
-    recipes: Recipes
-    trial: Trial
 
 
 def _guess(count: int, spare: float) -> float:
@@ -57,9 +55,9 @@ class Descent:
     def __init__(self, bench: Bench, methods: Collection[str], bounds: Bounds) -> None:
         self._bench, self._methods, self.bounds = bench, methods, bounds
         self._reuse: dict[Stage, Reuse] = {}
-        self._rungs: list[_Rung] = []  # those that have held, the best last
-        self._exact = Trial()  # the requests that forecasts are fitted to
-        self._has_retreated = False
+        self._rung: _Rung | None = None  # of the best recipes
+        self._exact = Trial()  # the requests that forecasts are fitted to, or may be
+        self._rescues = 0
 
     def observe(self, loops: Sequence[Stage], example: Run) -> None:
         """Record the series. The first stage leads: the others only skip the steps that it does."""
@@ -70,7 +68,7 @@ class Descent:
         shortcuts = self._bench.install({})[0]
         for stage, observer in observers.items():
             shortcuts[stage].observe(observer, tuple(shares) if stage is loops[0] else ())
-        self._trace(shortcuts)
+        self._trace(shortcuts, self._bench.seeds)
         self.bounds = self.bounds if mostly_within(self._exact.traces_of(loops[0]), self.bounds) else ()
         for stage, observer in observers.items():
             if SKIP in observers[loops[0]].series and SKIP in observer.series:
@@ -82,31 +80,32 @@ class Descent:
         if ladders and not (self._leader.steering and ladders[0] == Ladder(SKIP)):
             self._weigh_steps()
         for ladder in ladders:
-            if not (self._rungs and self._rungs[-1].schedule.cost < _CHEAP):
+            if not (self._rung and self._rung.schedule.cost < _CHEAP):
                 self._descend(ladder)
 
-    def fall_back(self) -> bool:
-        """Go back to the rung that held before the best, if it is nearly as cheap."""
-        rungs = self._rungs
-        if len(rungs) < 2 or rungs[-2].schedule.cost > _NEAR * rungs[-1].schedule.cost:
-            return False
-        rungs.pop()
-        self._bench.best, self._bench.trial = rungs[-1].recipes, rungs[-1].trial
-        return True
+    def hold_back(self, seeds: Sequence[int]) -> None:
+        """Make these seeds' exact requests in such a way that a retreat need not repeat one."""
+        if self._rung:
+            self._trace(self._bench.install({})[0], seeds)
 
-    def retreat(self, spare: float) -> bool | None:
-        """Climb until a rung holds on a new seed too, and tell whether one does. Return None if none was in use."""
-        if not self._rungs:
+    def retreat(self, held: Trial, seed: int) -> bool | None:
+        """Take in a seed that fell short in a trial, and tell whether a rung holds. Return None if none was in use."""
+        if not (rung := self._rung):
             return None
-        rung, self._rungs = self._rungs[-1], []
-        self._trace(self._bench.install({})[0])
+        bench, self._rung = self._bench, None
+        self._trace(bench.install({})[0], [seed])
+        exact = Trial(traces={seed: self._exact.traces[seed] for seed in bench.seeds})
         for stage, reuse in self._reuse.items():
-            reuse.aim_at(self._exact.traces_of(stage))
-        # Fitting to the seed that fell short may be enough, once.
-        again, self._has_retreated = not self._has_retreated and spare > -_FITTING_GAIN_DB, True
-        count = rung.count if again else math.ceil(1.1 * rung.count)
+            reuse.aim_at(exact.traces_of(stage))
+        # A near miss by one sample is an outlier, which more full steps help less than a fit to it does.
+        spare = min(held.scores[seed]) - bench.floor
+        if self._leader.steering and -_WITHIN_REACH_DB < spare < 0 and self._rescues < _RESCUES:
+            self._rescues += 1
+            if self._climb(rung, Trial(traces={**bench.trial.traces, seed: held.traces[seed]})) >= 0:
+                return True
+        count = math.ceil(1.1 * rung.count)
         while count < self._leader.steps:
-            if (spare := self._climb(rung.ladder, count)) >= 0:
+            if (spare := self._climb(self._rung_at(rung.ladder, count), Trial())) >= 0:
                 return True
             count = max(count + 1, round(_guess(count, spare)))
         return False
@@ -115,9 +114,9 @@ class Descent:
     def _leader(self) -> Reuse:
         return next(iter(self._reuse.values()))
 
-    def _trace(self, shortcuts: Mapping[Stage, Shortcut]) -> None:
-        """Follow an exact request for each seed that is new to the search."""
-        for seed in [seed for seed in self._bench.seeds if seed not in self._exact.traces]:
+    def _trace(self, shortcuts: Mapping[Stage, Shortcut], seeds: Sequence[int]) -> None:
+        """Follow an exact request for each of these seeds that has had none."""
+        for seed in [seed for seed in seeds if seed not in self._exact.traces]:
             with listening(shortcuts) as traces:
                 self._bench.judge.watch(shortcuts, seed)
             self._exact.traces[seed] = traces
@@ -137,7 +136,7 @@ class Descent:
 
     def _descend(self, ladder: Ladder) -> None:
         """Find a ladder's lowest rung that holds. If its safest useful one does not, it is left at once."""
-        reuse, rival = self._leader, self._rungs[-1] if self._rungs else None
+        reuse, rival = self._leader, self._rung
         limit = (1 - LEAST_GAIN) * (rival.schedule.cost if rival else 1)
         # The highest rung that is known to fail, and the lowest that holds or is too dear
         low, high = 1, 2 + bisect.bisect(range(2, reuse.steps), limit, key=partial(reuse.cost, ladder))
@@ -146,27 +145,27 @@ class Descent:
             spare = self._first_steering(reuse.steering, reuse.schedule(ladder, count)) + _FITTING_GAIN_DB
             count = min(max(round(_guess(count, spare)), low + 1), high - 1)
         while low < count < high:
-            spare = self._climb(ladder, count)
+            spare = self._climb(self._rung_at(ladder, count), Trial())
             low, high = (low, count) if spare >= 0 else (count, high)
-            guess = _guess(count, spare - _FLATTERY_DB * bool(reuse.steering and spare >= 0))
-            if high - low <= 0.05 * high or (spare >= 0 and guess > count - 0.25):
+            flattery = _FLATTERY_DB / len(self._bench.trial.samples) if reuse.steering and spare >= 0 else 0
+            guess = _guess(count, spare - flattery)
+            if high - low <= 0.05 * high or (spare >= 0 and guess > count - 0.5):
                 break
             count = min(max(round(guess), low + 1), high - 1)
 
-    def _climb(self, ladder: Ladder, count: int) -> float:
-        """Fit a rung and try it, and fit it again to what happened. Return its best margin over the floor."""
-        floor, steering = self._bench.floor, self._leader.steering
-        schedule, trial, best = self._leader.schedule(ladder, count), Trial(), -math.inf
-        refits = _REFITS if steering and SKIP in schedule.modes else 0
-        for attempt in range(1 + refits):
-            recipes = self._reusing(schedule, trial)
+    def _rung_at(self, ladder: Ladder, count: int) -> _Rung:
+        return _Rung(ladder, count, self._leader.schedule(ladder, count))
+
+    def _climb(self, rung: _Rung, trial: Trial) -> float:
+        """Fit a rung to what happened in its last trial, if any, and try it again. Return its best margin."""
+        bench, best, floor = self._bench, -math.inf, self._bench.floor
+        refits = _REFITS if self._leader.steering and SKIP in rung.schedule.modes else 0
+        for attempt in range(min(refits, bool(trial.traces)), 1 + refits):
+            recipes = self._reusing(rung.schedule, trial)
             # Until the last fit, a trial runs to its end, to give the next one its requests.
-            trial = self._bench.attempt(
-                self._bench.narrow, recipes, floor, floor - AMPLE if attempt < refits else floor
-            )
+            trial = bench.attempt(bench.narrow, recipes, floor, floor - AMPLE if attempt < refits else floor)
             if trial.holds(floor):
-                dearer = [rung for rung in self._rungs if rung.schedule.cost > schedule.cost]
-                self._rungs = [*dearer, _Rung(ladder, count, schedule, self._bench.best, trial)]
+                self._rung = rung
             best = max(best, margin(trial.samples, floor))
             if (attempt and best >= 0) or best < -_WITHIN_REACH_DB / (1 + attempt):
                 break

@@ -58,7 +58,7 @@ class Judge:
         self.stages, self.deadline, self._run, self._eager = stages, deadline, run, eager
         self._references: dict[int, list[Item]] = {}
         self._exact_seconds: dict[int, float] = {}
-        self._plain: set[int] = set()  # the seeds that were timed with nothing watching, and whole loops whole
+        self._plain: dict[int, float] = {}  # those that were taken with nothing watching, and whole loops whole
         self.reserve = 0.0  # seconds before the deadline that are spoken for
 
     @property
@@ -76,7 +76,7 @@ class Judge:
     def watch(self, shortcuts: Mapping[Stage, Shortcut], seed: int) -> list[Item]:
         """Perform a request under shortcuts that change nothing."""
         items, self._exact_seconds[seed] = self._request(shortcuts, seed)
-        self._plain.update([] if shortcuts else [seed])
+        self._plain |= {} if shortcuts else {seed: self._exact_seconds[seed]}
         if not self._eager:
             self._references[seed] = items
         return items
@@ -96,9 +96,8 @@ class Judge:
 
     def speedup(self, shortcuts: Mapping[Stage, Shortcut]) -> float:
         """Time a few requests with nothing listening, as a user would get them."""
-        seeds = sorted(self._plain)
-        exact = statistics.median(self._exact_seconds[seed] for seed in seeds)
-        return exact / statistics.median(self._request(shortcuts, seed)[1] for seed in seeds[:_TIMED])
+        lossy = [self._request(shortcuts, seed)[1] for seed in list(self._exact_seconds)[:_TIMED]]
+        return statistics.median(self._plain.values()) / statistics.median(lossy)
 
     def _reference(self, seed: int) -> list[Item]:
         if seed not in self._exact_seconds:

@@ -42,6 +42,10 @@ _FEWER = 0.9
 # A search takes about this many requests for each seed that it chooses on.
 _REQUESTS_PER_SEED = 8
 _LEAST_SPEEDUP = 1.03
+# For about this long, exact requests are timed with nothing following them.
+_TIMED_SECONDS = 2
+# This share of the seeds that were held back is made up again, as some are taken into the choice.
+_HELD_BACK = 0.75
 
 _reports: WeakKeyDictionary[Stage, LossyReport] = WeakKeyDictionary()
 
@@ -186,22 +190,20 @@ class _Planner:
 
     def _confirm(self, search: Search, count: int) -> Trial:
         floor, seeds = self._goal.floor, [*self._spare, *self._new_seeds(count - len(self._spare))]
+        timed = math.ceil(min(_FEWEST_SEEDS, _TIMED_SECONDS / self.judge.request_seconds))
+        search.descent.hold_back(seeds[len(self._spare) : -timed])
         while search.best:
             shortcuts, agreement = search.install(search.best)
             held = self.judge.score(shortcuts, seeds, floor)
-            spare = margin(held.samples, floor, search.trial.samples)
-            good = spare >= 0 and not agreement.misses
+            good = margin(held.samples, floor, search.trial.samples) >= 0 and not agreement.misses
             self._say(f"held-back seeds: worst {min(held.samples):.1f} dB, {'kept' if good else 'stepping back'}")
             if good:
                 return held
             worst = min(held.scores, key=lambda seed: min(held.scores[seed]))
-            if search.fall_back():
-                seeds.sort(key=lambda seed: seed != worst)
-                continue
-            # The worst now has a part in the choice, so another takes its place.
-            search.seeds = [worst, *search.seeds]
-            seeds = [*(seed for seed in seeds if seed != worst), *self._new_seeds(1)]
-            if not search.retreat(spare):
+            # The worst now has a part in the choice. Another takes its place if few are left.
+            seeds.remove(worst)
+            seeds += self._new_seeds(len(seeds) < max(_FEWEST_SEEDS, _HELD_BACK * count))
+            if not search.retreat(held, worst):
                 break
         raise _NoPlan("no lossy method that is faster keeps to it")
 

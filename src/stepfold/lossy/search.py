@@ -55,7 +55,7 @@ class Search(Bench):
         say: Callable[[str], None],
     ) -> None:
         super().__init__(judge, layouts, floor, say)
-        self._recorders, self._methods, self._descent = recorders, methods, Descent(self, methods, bounds)
+        self._recorders, self._methods, self.descent = recorders, methods, Descent(self, methods, bounds)
         total = len(next(iter(recorders.values())).requests) * judge.request_seconds
         self._shares = {stage: recorder.seconds / total for stage, recorder in recorders.items()}
         by_time = sorted(layouts, key=self._shares.__getitem__, reverse=True)
@@ -67,22 +67,19 @@ class Search(Bench):
         loops = loops if set(METHOD_OF.values()).intersection(self._methods) else []
         if loops:
             alike = [stage for stage in loops if self._steps(stage) == self._steps(loops[0])]
-            self._descent.observe(alike, self._recorders[loops[0]].examples[0][0])
+            self.descent.observe(alike, self._recorders[loops[0]].examples[0][0])
         spare = _SPARE_DB if sum(map(self._shares.__getitem__, loops)) > 0.5 else 0
         for stage in self._heavy:
             try:
                 self._narrow_stage(stage, self.floor + spare)
             except _Unusable as error:
                 self.say(f"{stage.tally.name} keeps its precision: {error}")
-        self._descent.run()
+        self.descent.run()
 
-    def fall_back(self) -> bool:
-        """Take an earlier choice, if there is one that costs little more."""
-        return self._descent.fall_back()
-
-    def retreat(self, spare: float) -> bool:
-        """Step back after new seeds left this margin, which is too little. Return False if no plan is left."""
-        if climbed := self._descent.retreat(spare):
+    def retreat(self, held: Trial, seed: int) -> bool:
+        """Step back after a trial on new seeds, of which this was the worst. Return False if no plan is left."""
+        self.seeds = [seed, *self.seeds]
+        if climbed := self.descent.retreat(held, seed):
             return True
         if climbed is None and self.narrow:
             self.narrow.popitem()
@@ -97,7 +94,7 @@ class Search(Bench):
         for stage, layout in self.layouts.items():
             if traces := [trace for trial in trials for trace in trial.traces_of(stage)]:
                 recipe = recipes.get(stage, Recipe())
-                bounds = self._descent.bounds if len(self._descent.bounds) == len(layout.ticks) else ()
+                bounds = self.descent.bounds if len(self.descent.bounds) == len(layout.ticks) else ()
                 watch = Watch.learn(traces, len(layout.ticks), bounds, [mode == SKIP for mode in recipe.modes])
                 recipes[stage] = replace(recipe, bounds=bounds, watch=watch)
         return recipes

@@ -43,7 +43,8 @@ from stepfold.weights.inventory import Inventory
 MIN_WEIGHTS_TO_OVERLAP = 200
 # What the original's Python takes for each operation.
 _SECONDS_PER_STEP = 1e-5
-_MAX_SLOW_DRY_RUNS = 16
+# One counts several times if the Python is known to be needed at every call.
+_MAX_SLOW_DRY_RUNS, _LASTING = 16, 5
 _WITHOUT_GRADIENTS = ("no_grad.__enter__", "inference_mode.__enter__")
 
 
@@ -123,7 +124,7 @@ class Router:
             return None
         for guards, answer in self._answers.find(call, keys(call, devices)[1]):
             route = None if answer.draws or answer.learnt or self.audit else self.routes.get(answer.route)
-            if route and guards.hold_at_a_glance() and route.weights.unchanged_at_a_glance():
+            if route and guards.hold_at_a_glance() and route.weights.unchanged(at_a_glance=True):
                 run = route.start(call, answer.values_for(call))
                 return (run, answer) if run and not run.extras else None
         return None
@@ -262,7 +263,8 @@ class Router:
         self._misses.discard(attempt.kind)
         eager = route.eager_seconds + _SECONDS_PER_STEP * len(recording.steps)
         taken = recorder.watch.seconds + route.choices[-1].fastest
-        self._slow = self._slow + 1 if self.checker.options.backend == "auto" and is_slower(taken, eager) else 0
+        is_slow = self.checker.options.backend == "auto" and is_slower(taken, eager)
+        self._slow = self._slow + (_LASTING if self._tally.dry_reason else 1) if is_slow else 0
         if self._slow > _MAX_SLOW_DRY_RUNS:
             return Refusal(f"it takes {eager * 1e3:.1f} ms, and a dry run with the engine {taken * 1e3:.1f} ms")
         self._tally.dry_calls += 1

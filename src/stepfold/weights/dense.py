@@ -19,6 +19,7 @@ from stepfold.weights.holders import find_lent, strangers
 from stepfold.weights.marks import as_bytes, marks
 
 _PROBES = (storage_id_of, storage_address, attrgetter("dtype"), Tensor.storage_offset, Tensor.stride, Tensor.size)
+_STORAGE_PROBES = 2
 
 
 class _Registry:
@@ -51,24 +52,17 @@ class Weights:
             if lender:
                 self.digests[i] = text_digest(lender.stamp, [next(homes) for _ in lender.homes])
 
-    def unchanged(self) -> bool:
+    def unchanged(self, at_a_glance: bool = False) -> bool:
+        """A glance sees writes and new storages, but not another view of the same storage."""
         if self._lenders and not all(lender.is_current() for lender in self._lenders):
             return False
         with without_subclasses():
-            return self._unchanged()
+            return self._unchanged(_STORAGE_PROBES if at_a_glance else len(_PROBES))
 
-    def unchanged_at_a_glance(self) -> bool:
-        """Test the storages and their marks, but not how the tensors lie in them. A no is only a doubt."""
-        layout, probes, epoch, others = self._quick
-        if others or self._lenders:
-            return self.unchanged()
-        with without_subclasses():
-            return layout[:2] == _layout(self._watched, 2) and all(map(call, probes)) and epoch == _Registry.epoch
-
-    def _unchanged(self) -> bool:
+    def _unchanged(self, count: int) -> bool:
         layout, probes, epoch, others = self._quick
         # The layout vouches for the probes. The epoch comes last, since it moves before a mark is set.
-        if layout != _layout(self._watched) or not all(map(call, probes)) or epoch != _Registry.epoch:
+        if layout[:count] != _layout(self._watched, count) or not all(map(call, probes)) or epoch != _Registry.epoch:
             return self._compare()
         return not others or self._still_hold([storage for storage in map(call, others) if storage is not None])
 
@@ -140,6 +134,6 @@ def release(tensors: Iterable[Tensor]) -> None:
                 marks().remove(storage)
 
 
-def _layout(tensors: list[Tensor], probes: int = len(_PROBES)) -> list[int]:
+def _layout(tensors: list[Tensor], count: int = len(_PROBES)) -> list[int]:
     """Hash where the tensors lie. Keeping thousands of tuples would cost cache misses and garbage collections."""
-    return [hash(tuple(map(hash, map(probe, tensors)))) for probe in _PROBES[:probes]]  # type: ignore[arg-type]
+    return [hash(tuple(map(hash, map(probe, tensors)))) for probe in _PROBES[:count]]  # type: ignore[arg-type]
