@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 
 import torch
-from diffusers import DPMSolverMultistepScheduler
+from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 from torch import nn
 from torch.nn import functional as F
 
@@ -105,6 +105,16 @@ class Solver(Euler):
         for t in self.scheduler.timesteps:
             x = self.scheduler.step(self.network(x, t / 1000, context), t, x).prev_sample
         return x / 100
+
+
+class CorrectingSolver(Solver):
+    """Its scheduler shifts a list of timesteps where it lies, and never makes that anew."""
+
+    loop = "integrate"
+
+    def __init__(self):
+        super().__init__()
+        self.scheduler = UniPCMultistepScheduler()
 
 
 class Sampling(Euler):
@@ -332,6 +342,16 @@ class Normalising(Euler):
 
 STEADY = (
     *(Euler, WhileOnTime, GuidedHeun, Multistep, Cached, Closure, PlainFunction, InForward, Queued, QueuedHead),
-    *(Solver, Sampling, ReadsHistory, KeepsHistory, WarmStart, ThroughNumpy, RealTime, Backpropagating),
+    *(
+        Solver,
+        CorrectingSolver,
+        Sampling,
+        ReadsHistory,
+        KeepsHistory,
+        WarmStart,
+        ThroughNumpy,
+        RealTime,
+        Backpropagating,
+    ),
 )
 BRANCHING = Branching, ComparesItem, ComparesFloat

@@ -1,6 +1,7 @@
 """Lossy plans: found only with a floor, kept above it, private to each request, and dropped on a mismatch."""
 
 import copy
+import itertools
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from stepfold.base.accuracy import psnr
 from stepfold.base.libraries import unclipped_results
 from stepfold.lossy import planning, quality
 from stepfold.lossy.forecast import Forecaster, Series
+from stepfold.lossy.judge import Judge
 from stepfold.lossy.sampler import identify, moments, mostly_within
 from stepfold.lossy.traces import Trace
 
@@ -199,6 +201,82 @@ def test_a_request_whose_results_are_hard_to_forecast_gets_more_full_steps():
     count, _ = lossy_calls(fast, partial(request, lambda x, t, prompt: fast(x, t, prompt + 9), 50))
     assert count == report.lossy.schedules["Restless"].index("F", 1) + 1 < STEPS
     assert "strayed from its forecast" in str(stepfold.report(fast))
+
+
+@pytest.mark.parametrize("change", ["attribute", "list", "weight", "new weight", "closure", "guidance"])
+def test_a_change_between_full_steps_stops_the_plan(change):
+    class Adjustable(Flow):
+        gain, gains = 1.0, None
+
+        def forward(self, x, t, prompt):
+            return super().forward(x, t, prompt) * self.gain * self.gains[0] * level
+
+    level, model = 1.0, Adjustable()
+    model.gains = [1.0]
+    fast, reference, report = planned(model=model, steps=24, guidance="batch")
+    modes = report.lossy.schedules["Adjustable"]
+    step = modes.index("sssF", 5)
+    scales, results = [2.0], []
+
+    def guided(model, *arguments):
+        plain, prompted = model(*arguments).chunk(2)
+        return torch.cat([plain, torch.lerp(plain, prompted, scales[0] / 2)])
+
+    for model in (reference, fast):
+        level, scales[0], before = 1.0, 2.0, only(fast).lossy_calls
+        samples = steps_of(partial(guided, model), 50, 24, guidance="batch")
+        for _ in range(step):
+            next(samples)
+        level, scales[0] = 1.5 if change == "closure" else 1.0, 4.0 if change == "guidance" else 2.0
+        if change == "attribute":
+            model.gain = 1.5
+        elif change == "list":
+            model.gains[0] = 1.5
+        elif change == "weight":
+            model.leave.weight.data.mul_(1.5)
+        elif change == "new weight":
+            model.leave.weight.data = 1.5 * model.leave.weight
+        results.append(list(samples)[-1])
+    # The last two show at the next full step.
+    late = change in ("closure", "guidance")
+    assert only(fast).lossy_calls - before == step + 3 * late and stepfold.report(fast).lossy.reason
+    assert late or psnr(*results) >= FLOOR - 6
+
+
+def test_channels_that_the_sample_lacks_keep_their_latest_values():
+    class WithVariance(Flow):
+        def forward(self, x, t, prompt):
+            return torch.cat([velocity := super().forward(x, t, prompt), velocity.sigmoid()], -1)
+
+    def ask(model, seed):
+        def velocity(*arguments):
+            variances.append((result := model(*arguments))[..., 32:])
+            return result[..., :32]
+
+        variances.clear()
+        return request(velocity, seed)
+
+    variances, (fast, reference) = [], pair(WithVariance(), backend="torch")
+    modes = stepfold.warmup(fast, partial(ask, fast), min_psnr=FLOOR, methods="steps").lossy.schedules["WithVariance"]
+    assert FLOOR - 3 < psnr(ask(reference, 50), ask(fast, 50)) < 100
+    assert [torch.equal(*pair) for pair in itertools.pairwise(variances)] == [mode == "s" for mode in modes[1:]]
+
+
+def test_an_outlier_among_the_held_back_seeds_is_fitted_with_no_more_full_steps(monkeypatch):
+    _, reference, first = planned()
+    score, unlucky = Judge.score, []
+
+    def with_an_outlier(self, shortcuts, seeds, floor):
+        trial = score(self, shortcuts, seeds, floor)
+        if 111 in trial.scores and not unlucky:
+            unlucky.append(111)
+            trial.scores[111] = [FLOOR - 1]
+        return trial
+
+    monkeypatch.setattr(Judge, "score", with_an_outlier)
+    second = planned(model=copy.deepcopy(reference), search_seconds=500)[2].lossy
+    assert second.schedules == first.lossy.schedules and second.worst_psnr >= FLOOR
+    assert (second.samples, second.held_back) == (first.lossy.samples, first.lossy.held_back - 1)
 
 
 def test_corrections_take_fewer_full_steps_than_forecasts_alone(monkeypatch):

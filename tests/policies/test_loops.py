@@ -115,6 +115,26 @@ def test_queues_and_a_schedulers_state_end_as_the_original_leaves_them():
     is_steady(fast, reference)
     torch.testing.assert_close(vars(fast.scheduler), vars(reference.scheduler))
 
+    fast, reference = settled(small.CorrectingSolver())
+    times = fast.scheduler.timestep_list
+    is_steady(fast, reference, calls=2)
+    assert fast.scheduler.timestep_list is times and times == reference.scheduler.timestep_list
+
+
+def test_a_loop_whose_python_must_run_and_is_slow_soon_goes_to_its_submodules(monkeypatch):
+    class Logged(Euler):
+        def step(self, x, t, context):
+            self.log.append(t)
+            return super().step(x, t, context)
+
+    monkeypatch.setattr("stepfold.runtime.router.is_slower", lambda *_: True)
+    policy = Logged()
+    policy.log = []
+    fast, reference = pair(policy)
+    compare(fast, reference, range(12))
+    assert "a dry run" in stages(fast)["Logged.integrate"].reason and stages(fast)["network"].engine_calls
+    assert fast.log == reference.log
+
 
 class Counted(Euler):
     """Its caller's counter matters to the loop, which looks it up by a name that it computes."""

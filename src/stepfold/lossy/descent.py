@@ -72,7 +72,7 @@ class Descent:
         self.bounds = self.bounds if mostly_within(self._exact.traces_of(loops[0]), self.bounds) else ()
         for stage, observer in observers.items():
             if SKIP in observers[loops[0]].series and SKIP in observer.series:
-                self._reuse[stage] = Reuse(observer, shares, self.bounds)
+                self._reuse[stage] = Reuse(observer, shares, self.bounds, self._bench.floor)
                 self._reuse[stage].aim_at(self._exact.traces_of(stage))
 
     def run(self) -> None:

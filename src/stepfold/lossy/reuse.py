@@ -37,7 +37,7 @@ class Ladder:
 
 
 class Reuse:
-    def __init__(self, observer: Observer, shares: Mapping[float, float], bounds: Bounds) -> None:
+    def __init__(self, observer: Observer, shares: Mapping[float, float], bounds: Bounds, floor: float) -> None:
         """`shares` gives the work that each cut really keeps."""
         self._series, self._shares = observer.series, shares
         self.steps = len(observer.moves)
@@ -46,7 +46,7 @@ class Reuse:
         self._bounds = bounds if len(bounds) == self.steps else ()
         self._spacings: dict[tuple[str, float | None], list[list[bool]]] = {}
         # Without it, as where results do not line up with the sample, each forecast is fitted to its own step.
-        self.steering: Steering | None = Steering(self.steps, self._bounds)
+        self.steering: Steering | None = Steering(self.steps, self._bounds, floor)
 
     def aim_at(self, exact: Sequence[Trace]) -> None:
         """Take the requests to fit to. This comes first."""

@@ -19,6 +19,8 @@ from stepfold.lossy.sampler import Bounds, identify, moments, solve
 from stepfold.lossy.traces import Spectra, Trace
 
 _RIDGE = 1e-7
+# A band with few values would be fitted to their accidents. Its ridge grows with the error that the floor allows.
+_DOUBT = 1000
 # A step whose result has less weight than this share of the usual one is not steered hard.
 _WEAK = 0.15
 # The simulated steps that choosing one schedule may take.
@@ -82,7 +84,8 @@ class Fit:
 
 
 class Steering:
-    def __init__(self, steps: int, bounds: Bounds) -> None:
+    def __init__(self, steps: int, bounds: Bounds, floor: float) -> None:
+        self._doubt = _DOUBT * 10 ** (-floor / 10)
         self._steps, self._bounds, self.strength = steps, bounds, 1.0  # of the corrections
         self.bands = np.zeros(0, int)  # of each cell
         # How much each band of a result changes with an error in its sample: in step with its own, and with the whole
@@ -175,7 +178,7 @@ class Steering:
         full, spread = np.flatnonzero(computed), exact.spread
         fit, sample, history = Fit(), exact.samples[0], list[tuple[np.ndarray, np.ndarray, np.ndarray]]()
         damping = (_WEAK * np.median(abs(self._push))) ** 2 + _TINY
-        ridge = _RIDGE + 1.0 / self._exact.widths**2  # A band with few values would be fitted to their accidents.
+        ridge = _RIDGE + self._doubt / self._exact.widths**2
         for number, (start, stop) in enumerate(zip(full, [*full[1:], self._steps], strict=True)):
             rest = ran.computed[start] - spread(self._band_shares[start]) * ran.samples[start]
             rest += spread(self._responses[start]) * (sample - ran.samples[start])
