@@ -73,5 +73,5 @@ class State(Guards):
                 return places.setdefault(id(value), len(places)), type(value)
             return id(value)
 
-        groups = *self._entries.values(), self._members
+        groups = *self._entries.values(), *self._members
         return [self._lengths, self._answers, self._kinds, *map(describe, groups)]

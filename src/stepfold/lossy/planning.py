@@ -211,9 +211,8 @@ class _Planner:
         plans = [stage.router.latest.plan for stage in layouts if stage.router and stage.router.latest]
         settings = [(machine.describe(item.device), item.options.backend, item.options.memory) for item in plans]
         goal, named = self._goal, [(stage.tally.name, layout) for stage, layout in layouts.items()]
-        return text_digest(
-            "lossy", __version__, float(goal.floor), float(goal.seconds), sorted(goal.methods), settings, named
-        )
+        form = __version__, *asdict(Recipe())
+        return text_digest(form, float(goal.floor), float(goal.seconds), sorted(goal.methods), settings, named)
 
     def _new_seeds(self, count: int) -> list[int]:
         return list(itertools.islice(self._seeds, count))

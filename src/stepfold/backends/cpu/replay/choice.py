@@ -9,8 +9,9 @@ from stepfold.graph import has_effect, is_foreign, is_tensor, is_view, source, s
 from stepfold.graph.guards import guard
 from stepfold.passes.dependence import is_computed, weights_only
 
-# With larger values the kernels' own time hides the Python, and the memory that is kept would matter.
-LARGEST_BYTES = 2**20
+# For an input, and for a value that the graph computes. With larger ones the kernels' own time hides the Python,
+# and the memory that is kept would matter.
+LARGEST_BYTES, _LARGEST_COMPUTED_BYTES = 2**20, 2**21
 # Copying this much of the inputs takes about as long as one node's Python.
 _INPUT_BYTES_A_NODE = 2**14
 _KERNELS = "stepfold.backends.cpu.kernels."
@@ -24,11 +25,12 @@ def is_brief(graph: Graph) -> bool:
     tensors = list(filter(is_tensor, nodes))
     if not all(spec(node).static and spec(node).device.type == "cpu" for node in tensors):
         return False
-    copied = sum(spec(node).nbytes for node in tensors if node.op == "placeholder")
+    copied = [spec(node).nbytes for node in tensors if node.op == "placeholder"]
     return (
         all(map(_is_repeatable, nodes))
-        and all(spec(node).nbytes <= LARGEST_BYTES for node in tensors if not is_view(node))
-        and copied <= _INPUT_BYTES_A_NODE * len(nodes)
+        and all(spec(node).nbytes <= _LARGEST_COMPUTED_BYTES for node in tensors if not is_view(node))
+        and max(copied, default=0) <= LARGEST_BYTES
+        and sum(copied) <= _INPUT_BYTES_A_NODE * len(nodes)
     )
 
 
