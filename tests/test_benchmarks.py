@@ -15,6 +15,7 @@ from benchmarks.worker import Runner, SetUp
 from benchmarks.workloads import WORKLOADS
 
 
+@pytest.mark.slow
 def test_a_race_of_tiny_models(tmp_path):
     arguments = ["dit", "--smoke", "--steps", "3", "--rounds", "1", "--peers", "stepfold", "--together", "600"]
     assert main([*arguments, "--json", str(tmp_path / "race.json")]) == 0

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import fake_cuda
 import pytest
 import torch
-from helpers import agree, pair
+from helpers import agree, pair, slow
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -219,7 +219,7 @@ check()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("backend", ["onnxruntime", slow("openvino")])
 def test_a_forked_worker_can_use_engines_and_files_and_drop_them(backend, tmp_path):
     pytest.importorskip(backend)
     command = [sys.executable, "-c", FORK, backend, str(tmp_path / "files")]

@@ -107,6 +107,7 @@ class TestOnRay:
         assert len(rows) >= 2 and (str(killed[0]), "0") in rows
         assert Image.open(tmp_path / "both.jpg").height > 4 * 256
 
+    @pytest.mark.slow
     def test_a_workers_nans_end_the_run(self, tmp_path, capsys):
         pipe = PIPELINES["sd15"]()[0]
         pipe.unet.conv_out.bias[0] = float("nan")

@@ -62,6 +62,7 @@ def test_an_exported_folder_moves_and_loads_back(family, tmp_path):
     assert all(stage.backend == "file" and stage.engine_calls for stage in stages(fresh).values())
 
 
+@pytest.mark.slow
 def test_the_command_writes_dynamic_files_that_plain_onnxruntime_runs(tmp_path):
     pipe, _ = PIPELINES["sd15"]()
     pipe.save_pretrained(tmp_path / "model")

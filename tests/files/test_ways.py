@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, Function, error, only, stages
+from helpers import ROOT, Function, error, only, slow, stages
 from test_files import refused
 from torch import nn
 
@@ -97,7 +97,7 @@ def test_sizes_that_one_graph_cannot_serve(tmp_path):
     assert len(names) == 2
 
 
-@pytest.mark.parametrize("rows", [(3,), (1,), (1, 3)])
+@pytest.mark.parametrize("rows", [slow((3,)), slow((1,)), (1, 3)])
 def test_code_that_treats_one_item_apart(tmp_path, rows):
     model = Function(lambda self, x: self.layer(x) if x.shape[0] == 1 else self.layer(x) - x.mean(0))
     names, loaded = round_trip(model, [lambda m, n=n: m(X[:n]) for n in rows], tmp_path, dynamic=True)
@@ -121,7 +121,7 @@ def test_a_tensor_given_twice_is_two_inputs_and_the_right_size_is_free(tmp_path)
         stepfold.export(model, tmp_path)
 
 
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("inside", [slow(False), True])
 def test_autocast_is_written_as_each_call_had_it(tmp_path, inside):
     model = Function(lambda self, x: self.layer(x).softmax(-1).float() + x).eval()
     reference, half = copy.deepcopy(model), torch.autocast("cpu", torch.bfloat16)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.hooks import apply_layerwise_casting
-from helpers import agree, error, only, pair, stages
+from helpers import agree, error, only, pair, slow, stages
 from PIL import Image
 from pipelines import PIPELINES
 from torch import nn
@@ -203,7 +203,7 @@ def test_a_request_whose_results_are_hard_to_forecast_gets_more_full_steps():
     assert "strayed from its forecast" in str(stepfold.report(fast))
 
 
-@pytest.mark.parametrize("change", ["attribute", "list", "weight", "new weight", "closure", "guidance"])
+@pytest.mark.parametrize("change", [slow("attribute"), "list", "weight", slow("new weight"), "closure", "guidance"])
 def test_a_change_between_full_steps_stops_the_plan(change):
     class Adjustable(Flow):
         gain, gains = 1.0, None
