@@ -151,3 +151,25 @@ def test_fp8_on_a_gpu(dtype):
     everything, most, *_ = narrowings(examples, ["fp8"])
     assert everything.keys() - most.keys() == {"weight_4"}
     assert 0.01 < error(Variants(fast.forward, everything).outputs(examples[-1][0])[0], reference(x)) < 0.06
+
+
+@needs_int8
+def test_narrow_layers_and_skipped_steps_go_into_one_plan(monkeypatch):
+    class Timed(Branches):
+        def forward(self, x, t):
+            return super().forward(x * (1 + t))
+
+    def ask(model, seed):
+        x = torch.randn(1, 128, 512, generator=torch.Generator().manual_seed(seed))
+        for t in torch.linspace(1, 0, 8):
+            x = x - model(x, t) / 8
+        return x
+
+    for name, value in (("_SAMPLES", 3), ("_MORE", 1), ("_LEAST_SPEEDUP", 0)):
+        monkeypatch.setattr(planning, name, value)
+    monkeypatch.setattr(search, "race", lambda *_: (2, 1))
+    fast, reference = pair(Timed())
+    report = stepfold.warmup(fast, lambda seed: ask(fast, seed), min_psnr=50, methods=["int8", "steps"])
+    assert report.lossy.methods["Timed"].keys() == {"int8", "steps"}
+    before = only(fast).lossy_calls
+    assert 48 < psnr(ask(fast, 50), ask(reference, 50)) < 100 and only(fast).lossy_calls == before + 8
