@@ -361,6 +361,14 @@ def test_a_whole_loop_takes_a_plan_and_is_whole_again_without_it():
         assert stages(fast)["flow"] == before["flow"]
 
 
+def test_a_plan_is_found_and_followed_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        fast, reference, report = planned(30)
+        count, actual = lossy_calls(fast, partial(request, fast, 50))
+        assert report.lossy.methods["Flow"]["steps"] and count == STEPS and psnr(actual, request(reference, 50)) > 27
+    assert only(fast).eager_calls == 0
+
+
 def test_packed_weights_take_a_plan():
     fast = Flow()
     reference = copy.deepcopy(fast)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepfold.base.torch_private import without_autocast
+
 # A longer axis, such as a picture's tokens, is taken as two.
 _LONGEST_AXIS = 256
 _MOST_CELLS, _MOST_BANDS = 1024, 20
@@ -69,7 +71,8 @@ class Probe:
         self.scales = np.sqrt(sizes / taken, dtype=np.float32)[self.cells]
 
     def read(self, tensor: Tensor) -> np.ndarray:
-        values: np.ndarray = self._spectrum.forward(tensor).flatten()[self._places].cpu().numpy()
+        with without_autocast():
+            values: np.ndarray = self._spectrum.forward(tensor).flatten()[self._places].cpu().numpy()
         return values * self.scales
 
 
