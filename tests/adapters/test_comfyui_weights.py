@@ -141,6 +141,7 @@ def test_files_need_dense_weights_in_memory(nodes, build, kind, how, reason):
         nodes.ExportModel().run(model, *EXAMPLE)
 
 
+@pytest.mark.slow
 def test_only_files_have_a_streamed_model_read_again(nodes, build):
     model, _ = build("dense", "dynamic")
     model.cached_patcher_init = comfy.ModelPatcher(comfy.BaseModel()).clone

@@ -169,6 +169,7 @@ def test_sizes_within_a_profile_share_a_plan_and_misaligned_inputs_are_copied(ev
     assert builds == [1, 2, 2, 2, 3, 3]
 
 
+@pytest.mark.slow
 def test_stages_of_one_pipeline_on_different_backends(events):
     (pipe, call), (reference, _) = PIPELINES["anima"](), PIPELINES["anima"]()
     choice = {"transformer": "tensorrt", "text_conditioner": "onnxruntime", "*": "torch"}

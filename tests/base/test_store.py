@@ -84,6 +84,7 @@ print(helpers.only(fast).builds)
 """
 
 
+@pytest.mark.slow
 def test_killed_concurrent_and_later_processes(store):
     with pytest.raises(AssertionError):
         python(REQUEST.format("import os; os.replace = lambda *_: os.kill(os.getpid(), 9)"))

@@ -81,6 +81,7 @@ class TestOnRay:
         assert Path(reporter.environ()["HOME"], "ray_bootstrap_config.yaml").is_file()
         assert reporter.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
 
+    @pytest.mark.slow
     def test_a_batch_survives_a_killed_worker(self, folder, pipe, tmp_path, capsys, monkeypatch):
         collect, killed = cluster.Cluster._collect, []
 
@@ -107,7 +108,6 @@ class TestOnRay:
         assert len(rows) >= 2 and (str(killed[0]), "0") in rows
         assert Image.open(tmp_path / "both.jpg").height > 4 * 256
 
-    @pytest.mark.slow
     def test_a_workers_nans_end_the_run(self, tmp_path, capsys):
         pipe = PIPELINES["sd15"]()[0]
         pipe.unet.conv_out.bias[0] = float("nan")

@@ -107,6 +107,7 @@ def test_code_that_treats_one_item_apart(tmp_path, rows):
             loaded(X[:other])
 
 
+@pytest.mark.slow
 def test_a_tensor_given_twice_is_two_inputs_and_the_right_size_is_free(tmp_path):
     model = Function(lambda self, a, b, c: self.layer(a) - 2 * b + c.sum(0))
     round_trip(model, [lambda m, n=n: m(X, X, torch.ones(n, 8)) for n in (2, 4)], tmp_path)

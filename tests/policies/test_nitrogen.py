@@ -297,6 +297,7 @@ def test_warmup_copies_and_restore(model):
     assert "get_action" not in vars(fast)
 
 
+@pytest.mark.slow
 def test_export_writes_the_submodules_and_they_load_back(model, tmp_path):
     fast, reference = pair(model)
     frame(fast, 0)
