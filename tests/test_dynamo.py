@@ -43,7 +43,8 @@ import os, sys, torch
 model = torch.nn.Linear(2, 2).requires_grad_(False)
 for name in ("stepfold", "onnxrt"):
     torch.testing.assert_close(torch.compile(model, backend=name)(torch.ones(2)), model(torch.ones(2)))
-print(*[stage.provider for stage in sys.modules["stepfold.dynamo"].report().stages])
+stages = sys.modules["stepfold.dynamo"].report().stages
+print(*[stage.engine_calls for stage in stages], stages[1].provider)  # The first may have lost its race to torch.
 torch._dynamo.reset()
 os.environ["ONNXRT_PROVIDER"] = "NoSuchProvider"
 try:
@@ -51,7 +52,7 @@ try:
 except Exception as error:
     print("has no NoSuchProvider" in str(error))
 """)
-    assert printed.split() == ["CPUExecutionProvider", "CPUExecutionProvider", "True"]
+    assert printed.split() == ["1", "1", "CPUExecutionProvider", "True"]
 
 
 def test_symbolic_sizes_edited_weights_and_two_instances():
