@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 from diffusers.hooks import apply_layerwise_casting
+from flows import FLOOR, STEPS, Flow, keep_searches_brief
 from helpers import agree, error, only, pair, slow, stages
 from PIL import Image
 from pipelines import PIPELINES
-from torch import nn
 
 import stepfold
 from stepfold.base.accuracy import psnr
@@ -26,31 +26,10 @@ from stepfold.lossy.judge import Judge
 from stepfold.lossy.sampler import identify, moments, mostly_within
 from stepfold.lossy.traces import Trace
 
-STEPS, FLOOR = 12, 40
-
 
 @pytest.fixture(autouse=True)
 def brief_search(monkeypatch):
-    """Choices must not depend on how busy the machine is."""
-    monkeypatch.setattr(planning, "_SAMPLES", 8)
-    monkeypatch.setattr(planning, "_MORE", 1)
-    monkeypatch.setattr(planning, "_LEAST_SPEEDUP", 0)
-    monkeypatch.setattr("stepfold.lossy.search._LEAST_SHARE", 0)
-
-
-class Flow(nn.Module):
-    """A residual stream whose velocity changes smoothly with time."""
-
-    def __init__(self, width=32, layers=8):
-        super().__init__()
-        self.enter, self.prompt, self.leave = (nn.Linear(width, width) for _ in range(3))
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers))
-
-    def forward(self, x, t, prompt):
-        hidden = self.enter(x) * (1 + t) + self.prompt(prompt)
-        for block in self.blocks:
-            hidden = hidden + block(hidden)
-        return self.leave(hidden)
+    keep_searches_brief(monkeypatch)
 
 
 def steps_of(model, seed, steps=STEPS, rows=6, guidance=None, start=0, churn=0.0, scale=2.0, history=0.0, device="cpu"):
@@ -331,34 +310,6 @@ def test_the_samplers_weights_and_guidance_are_read_from_the_samples(seed):
     weights, guidance = identify(np.array([[moments(x, step, (), 1) for step in range(4)] for x in traces]), 2)
     assert weights == pytest.approx(np.stack([keep, push], 1)[:4], rel=1e-3)
     assert guidance[:, 0] == pytest.approx(scales, rel=1e-3)
-
-
-def test_a_whole_loop_takes_a_plan_and_is_whole_again_without_it():
-    class Policy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.flow = Flow()
-
-        def act(self, observation):
-            x = torch.randn(observation.shape)
-            for step in range(STEPS):
-                x = x - self.flow(x, torch.tensor(1 - step / STEPS), observation) / STEPS
-            return x
-
-    def ask(model, seed):
-        torch.manual_seed(seed)
-        return model.act(torch.randn(1, 6, 32))
-
-    fast, reference = pair(Policy(), backend="torch")
-    report = stepfold.warmup(fast, partial(ask, fast), min_psnr=FLOOR, methods="steps")
-    before = stages(fast)
-    assert report.lossy.methods["flow"]["steps"] and FLOOR - 3 < psnr(ask(fast, 50), ask(reference, 50)) < 100
-    assert stages(fast)["flow"].lossy_calls == before["flow"].lossy_calls + STEPS
-    for options in ({"min_psnr": 200, "methods": "steps"}, {}):
-        stepfold.warmup(fast, partial(ask, fast), **options)
-        before = stages(fast)
-        agree(fast, reference, partial(ask, seed=50))
-        assert stages(fast)["flow"] == before["flow"]
 
 
 def test_a_plan_is_found_and_followed_under_autocast():

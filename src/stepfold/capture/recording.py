@@ -99,6 +99,17 @@ class Step(NamedTuple):
         return _decode(self.args, leaf), dict(_decode(self.kwargs, leaf))
 
 
+class Span(NamedTuple):
+    """The steps of a whole loop that are one call of a network. A tensor that no step reads has no number."""
+
+    module: str
+    steps: range
+    skeleton: Any
+    inputs: tuple[int | None, ...]
+    numbers: tuple[float, ...]
+    outputs: tuple[int | None, ...]
+
+
 class Values(NamedTuple):
     """What one call puts into a recording's steps."""
 
@@ -106,6 +117,7 @@ class Values(NamedTuple):
     held: Sequence[Tensor]
     noise: Sequence[Tensor]
     scalars: Sequence[float]
+    spans: Sequence[Span] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +194,7 @@ class Recording:
 
     def tells(self, values: Values, learnt: Sequence[str]) -> bool:
         """Tell whether the host would learn these things on a call. Past a difference, the steps might not even run."""
-        results = self._run(values, {}, (), sorted(self.telling))
+        results = self.run(values, {}, (), sorted(self.telling))
         try:
             return all(map(eq, learnt, (told(value) for step, value in results if step.tells)))
         except (RuntimeError, IndexError):  # The Python will run, and meet the same error where it can catch it.
@@ -191,12 +203,14 @@ class Recording:
     def replay(self, values: Values, keep: Collection[int]) -> dict[int, Tensor]:
         """Do the original's arithmetic again, and return the tensors in `keep` by number."""
         tensors: dict[int, Tensor] = {}
-        deque(self._run(values, tensors, keep, range(len(self.steps))), 0)
+        deque(self.run(values, tensors, keep, range(len(self.steps))), 0)
         return tensors
 
-    def _run(
+    def run(
         self, values: Values, tensors: dict[int, Tensor], keep: Collection[int], places: Iterable[int]
     ) -> Iterator[tuple[Step, Any]]:
+        """Take some of the steps. `tensors` has those that earlier ones made, until their last use or if in `keep`."""
+
         def leaf(item: Slot | Scalar) -> Any:
             return tensors[item.tensor] if isinstance(item, Slot) else values.scalars[item.place]
 
@@ -213,6 +227,16 @@ class Recording:
                 if self._last_reads[slot] == i and slot not in keep:
                     tensors.pop(slot, None)
             yield step, value
+
+
+def varying(steps: Iterable[Step], roots: Sequence[int], state: Collection[int] = ()) -> set[int]:
+    """Return the memory that an argument, a random draw or one of these held tensors has gone into."""
+    root, found = roots.__getitem__, set[int]()
+    for step in steps:
+        is_source = step.op in ("input", "noise") or (step.op == "held" and step.args[0] in state)
+        if is_source or not found.isdisjoint(map(root, step.reads)):
+            found.update(map(root, step.changes))
+    return found
 
 
 def map_sizes(steps: Sequence[Step], function: Callable[[int], Any]) -> list[Step]:

@@ -27,7 +27,7 @@ from stepfold.base.timing import now
 from stepfold.capture import resizing
 from stepfold.capture.aliases import Places, Swaps
 from stepfold.capture.operations import facts, is_heavy
-from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told
+from stepfold.capture.recording import Exact, Layout, Recording, Scalar, Slot, Step, Values, told, varying
 from stepfold.graph import QUANTISERS
 from stepfold.graph.exchanges import exchange
 from stepfold.graph.loans import borrowed
@@ -66,7 +66,7 @@ class Tape:
         self.fault = ""  # why there is no recording
         self.busy = False  # what is running is not the call's own code
         self.seconds = 0.0  # of arithmetic
-        self.values: Any = Values(list(inputs), [], [], [])
+        self.values: Any = Values(list(inputs), [], [], [], [])
         self.learnt: list[str] = []
         self.branches = 0  # times that the host has looked at what layers computed
         self._computed, self._traced = set[int](), 0  # that memory, as of so many steps
@@ -138,10 +138,14 @@ class Tape:
             self.fault = "its control flow depends on values that other ranks send"
         return None if self.fault else recording
 
+    def number_of(self, tensor: Tensor) -> int | None:
+        """Return None if the call has not met it."""
+        known = self._slots.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else None
+
     def root_of(self, tensor: Tensor) -> int | None:
         """Return the number of the tensor whose memory this one uses, if the call has met it."""
-        known = self._slots.get(id(tensor))
-        return self._roots[known[1]] if known and known[0]() is tensor else None
+        return None if (slot := self.number_of(tensor)) is None else self._roots[slot]
 
     def fill(self, outputs: Sequence[Tensor]) -> None:
         """Put an engine's results into the tensors that outlive the call."""
@@ -277,12 +281,7 @@ class Tape:
         return not self._computed.isdisjoint(map(root, slots))
 
     def _varies(self, slot: int) -> bool:
-        """Tell whether an argument or a random draw has gone into a tensor."""
-        root, found = self._roots.__getitem__, set[int]()
-        for step in self._steps:
-            if step.op in ("input", "noise") or not found.isdisjoint(map(root, step.reads)):
-                found.update(map(root, step.changes))
-        return root(slot) in found
+        return self._roots[slot] in varying(self._steps, self._roots)
 
     def _at_this_size(self, known: Step, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
         """Return None for a step that has to run after all."""

@@ -1,6 +1,7 @@
 """Run requests under a trial plan, and score them against exact ones, within the search's time."""
 
 import contextlib
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -69,9 +70,19 @@ class Judge:
         if time.monotonic() + self.request_seconds > self.deadline - self.reserve:
             raise OutOfTime
 
+    @contextlib.contextmanager
+    def overtime(self) -> Iterator[None]:
+        """A confirmed plan is not given up for want of a few more requests."""
+        try:
+            self.reserve = -math.inf
+            yield
+        finally:
+            self.reserve = 0.0
+
     def install(self, shortcuts: Mapping[Stage, Shortcut]) -> None:
+        is_open = bool(shortcuts) and not any(item.is_whole for item in shortcuts.values())
         for stage in self.stages:
-            stage.shortcut, stage.is_open = shortcuts.get(stage), bool(shortcuts)
+            stage.shortcut, stage.is_open = shortcuts.get(stage), is_open
 
     def watch(self, shortcuts: Mapping[Stage, Shortcut], seed: int) -> list[Item]:
         """Perform a request under shortcuts that change nothing."""

@@ -17,6 +17,10 @@ from stepfold.runtime.run import Route, Run
 
 # With fewer steps there is nothing to extrapolate from. The search's tables grow with the square of their number.
 MIN_STEPS, MAX_STEPS = 4, 2000
+# Why a call is not one that a plan was made for
+WEIGHTS = "the weights have changed"
+FORM = "the size or the arguments differ"
+SCHEDULE = "the schedule or the sampler differs"
 
 _digests = WeakKeyDictionary[Route, str]()
 
@@ -62,9 +66,14 @@ def read(call: Call, positions: Sequence[int]) -> list[Hashable]:
 
 
 def weights_of(route: Route) -> str:
-    if route not in _digests:  # Scaling a LoRA for one call and scaling it back can leave a rounding error.
-        _digests[route] = text_digest(route.weights.digests, [f"{value:.9g}" for value in route.merged.values()])
+    if route not in _digests:
+        _digests[route] = text_digest(route.weights.digests, list(map(number_text, route.merged.values())))
     return _digests[route]
+
+
+def number_text(value: float) -> str:
+    """Scaling a LoRA for one call and scaling it back can leave a rounding error."""
+    return f"{value:.9g}"
 
 
 def kind_of(run: Run) -> str:
@@ -74,7 +83,7 @@ def kind_of(run: Run) -> str:
 
 def numbers_of(run: Run) -> list[Hashable]:
     """Return the call's numbers, then those in its operations, which may come from any setting."""
-    return [*run.call.numbers, *(f"{value:.9g}" for value in run.values.scalars)]
+    return [*run.call.numbers, *map(number_text, run.values.scalars)]
 
 
 def learn(weights: str, requests: Sequence[Sequence[Seen]]) -> Layout:

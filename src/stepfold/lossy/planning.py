@@ -27,9 +27,10 @@ from stepfold.lossy.recipe import Recipe
 from stepfold.lossy.recording import Recorder
 from stepfold.lossy.search import Search
 from stepfold.lossy.shortcut import Shortcut
+from stepfold.lossy.whole import Whole, suits_one_program
 from stepfold.reports import LossyReport
 from stepfold.runtime.stage import Stage
-from stepfold.runtime.warmup import warm_up
+from stepfold.runtime.warmup import setting, warm_up
 
 DEFAULT_SECONDS = 600.0
 _FIRST_SEED = 100  # beyond those of the exact warm-up
@@ -68,7 +69,7 @@ def plan(target: Any, stages: Sequence[Stage], run: Callable[[int], Any], goal: 
     """
     _warm_up_inside_loops(stages, run)
     planner = _Planner(target, stages, run, goal, eager=exact < goal.floor + AMPLE)
-    shortcuts: Mapping[Stage, Shortcut] = {}
+    shortcuts: Mapping[Stage, Shortcut | Whole] = {}
     try:
         shortcuts, report, error = planner.find()
     except _NoPlan as reason:
@@ -119,7 +120,7 @@ class _Planner:
         self._target, self._seeds = target, itertools.count(_FIRST_SEED)
         self._spare: list[int] = []  # the seeds that only showed what the calls look like
 
-    def find(self) -> tuple[Mapping[Stage, Shortcut], LossyReport, float]:
+    def find(self) -> tuple[Mapping[Stage, Shortcut | Whole], LossyReport, float]:
         goal, store = self._goal, self._options.store
         self._spare = self._new_seeds(2)
         recorders, output = self._record(self._spare)
@@ -136,7 +137,7 @@ class _Planner:
             known, agreement = search.install(dict(zip(layouts, map(Recipe.from_json, rows), strict=False)))
             trial = self.judge.score(known, self._spare[:1], goal.floor) if rows else None
             if trial and min(trial.samples) >= goal.floor and not agreement.misses:
-                return known, report, trial.error
+                return self._with_whole_loops(known), report, trial.error
 
         try:
             shortcuts, report, error = self._search(search, len(compare(output, output)[0]))
@@ -145,11 +146,11 @@ class _Planner:
         steps = max(len(layout.ticks) for layout in layouts.values())
         if fewer := int(_FEWER * steps / report.speedup):
             report.advice = advise(self._target, self.judge, search.seeds, goal.floor, fewer)
-        rows = [asdict(shortcut.recipe) for shortcut in shortcuts.values()]
+        rows = [asdict(shortcut.recipe) for shortcut in shortcuts.values() if isinstance(shortcut, Shortcut)]
         store.put_json(key, [rows, asdict(report), glimpse.tolist()])
         return shortcuts, report, error
 
-    def _search(self, search: Search, each: int) -> tuple[Mapping[Stage, Shortcut], LossyReport, float]:
+    def _search(self, search: Search, each: int) -> tuple[Mapping[Stage, Shortcut | Whole], LossyReport, float]:
         """A request has `each` samples."""
         goal, seconds = self._goal, self.judge.request_seconds
         samples = min(max(_SAMPLES, each * _BRIEF_SECONDS / seconds), _MORE * _SAMPLES)
@@ -165,14 +166,35 @@ class _Planner:
         if not search.best and not finished:
             raise OutOfTime
         held = self._confirm(search, count)
-        shortcuts = search.install(search.watched([search.trial, held]))[0]
+        shortcuts = self._with_whole_loops(search.install(search.watched([search.trial, held]))[0])
         report = _describe(goal.floor, search.best, search.trial, held)
-        self.judge.reserve = -math.inf  # A confirmed plan is not given up for want of timing it.
-        report.speedup = self.judge.speedup(shortcuts)
-        self.judge.reserve = 0.0
+        with self.judge.overtime():
+            report.speedup = self.judge.speedup(shortcuts)
         if report.speedup < _LEAST_SPEEDUP:
             raise _NoPlan("what keeps to the floor is no faster")
         return shortcuts, report, max(search.trial.error, held.error)
+
+    def _with_whole_loops(self, shortcuts: Mapping[Stage, Shortcut]) -> Mapping[Stage, Shortcut | Whole]:
+        """Put the plan inside the programs of the loops that have one, if the requests then come out as well."""
+        routers = {stage: stage.router for stage in self.judge.stages if stage.router and stage.router.speculates}
+        loops = {stage: Whole(stage, shortcuts.values()) for stage, router in routers.items() if router.latest}
+        if not (loops and suits_one_program(shortcuts.values())):
+            return shortcuts
+        agreement, both = next(iter(shortcuts.values())).agreement, dict[Stage, Shortcut | Whole](shortcuts) | loops
+        with (
+            self.judge.overtime(),
+            setting([*routers.values()], "is_warm", False),
+            setting([*loops.values()], "learns", True),
+        ):
+            trial = self.judge.score(both, self._spare, self._goal.floor)
+        if (
+            min(trial.samples) >= self._goal.floor
+            and not agreement.misses
+            and any(item.is_used for item in loops.values())
+        ):
+            return both
+        self._say(f"the loop's Python runs at each request: {agreement.idle or 'no program has the plan inside'}")
+        return shortcuts
 
     def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], list[Item]]:
         """Return the recorders of the stages that ran, in the order of a request, and the first output."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,4 +79,5 @@ def sketch(tensors: Sequence[Tensor], limit: int) -> Tensor:
 
 @lru_cache(maxsize=64)
 def positions(size: int, share: float) -> Tensor:
-    return torch.randint(size, (math.ceil(size * share),), generator=torch.Generator().manual_seed(0), device="cpu")
+    """NumPy draws them, since a draw of torch's would become noise in a recording."""
+    return torch.from_numpy(np.random.default_rng(0).integers(size, size=math.ceil(size * share)))

@@ -38,6 +38,9 @@ class Recipe:
     def from_json(cls, data: dict[str, Any]) -> "Recipe":
         return replace(cls(**data), watch=data["watch"] and Watch.from_json(data["watch"]))
 
+    def skips(self, step: int) -> bool:
+        return self.modes[step : step + 1] == SKIP
+
     @property
     def methods(self) -> Mapping[str, int]:
         """Count the steps or the layers that each method takes."""

@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import ref
 
 import torch
 from torch import Tensor
 
 from stepfold.base.torch_private import without_autocast
-from stepfold.lossy.layout import Layout, weights_of
+from stepfold.lossy.layout import FORM, SCHEDULE, WEIGHTS, Layout, weights_of
 from stepfold.lossy.recipe import DEPTH, FULL, HALF, SHALLOW, SKIP, Recipe
 from stepfold.lossy.sums import Sums, combine
 from stepfold.lossy.traces import Trace
@@ -46,6 +47,8 @@ class Agreement:
 
 
 class Shortcut:
+    is_whole = False
+
     def __init__(self, layout: Layout, recipe: Recipe, variants: Variants, agreement: Agreement) -> None:
         self.layout, self.recipe, self.agreement, self.name = layout, recipe, agreement, variants.stage.tally.name
         self._variants, self._is_lossy = variants, bool(recipe.methods)
@@ -60,16 +63,16 @@ class Shortcut:
 
     def observe(self, observer: Callable[[Track], None], cuts: tuple[float, ...]) -> None:
         """Show it each track after each step, with every series kept, and the features of these cuts."""
-        self._observer, self._cuts, self._kept = observer, cuts, set(DEPTH)
+        self._observer, self._cuts, self._kept, self._sums.remembers = observer, cuts, set(DEPTH), True
 
     def may_skip(self) -> bool:
-        return any(self.recipe.modes[step : step + 1] == SKIP for step in self._tracks.coming())
+        return any(map(self.recipe.skips, self._tracks.coming()))
 
     def skips(self, run: Run) -> bool:
         if weights_of(run.route) != self.layout.weights or not self._fits(run):
             return False
-        track = self._tracks.follow(run.call, self.traces is not None)
-        if not track or self.recipe.modes[track.step] != SKIP or self._judge(track):
+        track = self._tracks.follow(run.call, self._new_trace)
+        if not track or not self.recipe.skips(track.step) or self._judge(track):
             return False
         return not track.trace.stopped and self.agreement.admits(self, None)
 
@@ -77,10 +80,10 @@ class Shortcut:
         mismatch, track = self._other_weights(run.route), None
         if not mismatch and (self._is_lossy or self.layout.ticks):
             if not self._fits(run):
-                mismatch = "the size or the arguments differ"
+                mismatch = FORM
             elif self.layout.ticks:
-                track = self._tracks.follow(run.call, self.traces is not None)
-                mismatch = self._judge(track) if track else "the schedule or the sampler differs"
+                track = self._tracks.follow(run.call, self._new_trace)
+                mismatch = self._judge(track) if track else SCHEDULE
         admitted = self.agreement.admits(self, mismatch, starts=bool(track and not track.step))
         if track is None:
             self._variants.stage.tally.lossy_calls += self._is_lossy and admitted
@@ -102,6 +105,9 @@ class Shortcut:
         )
         self.agreement.admits(self, changed or ("it ran the original code" if self._is_lossy else None))
 
+    def _new_trace(self, steps: int, copies: int) -> Trace:
+        return Trace(steps, copies, self.traces is not None)
+
     def _fits(self, run: Run) -> bool:
         """A route is for one size, so most calls only repeat the last one's question."""
         question = ref(run.route), run.call.skeleton, run.call.numbers, run.values.scalars
@@ -113,7 +119,7 @@ class Shortcut:
         if route and weights_of(route) == self.layout.weights:
             return None
         self._variants.clear()
-        return "the weights have changed"
+        return WEIGHTS
 
     def _judge(self, track: Track) -> str | None:
         """Say why a call's request is not one that the plan was made for."""
@@ -141,17 +147,9 @@ class Shortcut:
 
     def _planned_step(self, run: Run, track: Track) -> Sequence[Tensor]:
         self._variants.stage.tally.lossy_calls += self._is_lossy
-        outputs: Sequence[Tensor]
-        if self.recipe.modes[track.step : track.step + 1] == SKIP:
-            run.skipped_work, computed = sum(run.route.work), None
-            track.outputs = outputs = self._sums.forecast(track)
-        else:
-            track.outputs = computed = self._compute(run, track)
-            outputs = self._sums.corrected(track, computed)
-        if track.trace.step < 0:
-            track.trace.add_sample(0, track.sample, outputs)
-        if self._is_read(track.step):
-            track.trace.add_result(track.sample, outputs, computed)
+        if self.recipe.skips(track.step):
+            run.skipped_work = sum(run.route.work)
+        outputs = self._sums.take(track, partial(self._compute, run, track), self._is_read(track.step))
         if self._observer:
             self._observer(track)
         return outputs
@@ -171,10 +169,7 @@ class Shortcut:
             if HALF in self._kept and (difference := self._guidance(track, outputs)):
                 track.keep(HALF, difference, DEPTH[HALF])
         slots = run.route.recording.outputs  # Where the original gives one tensor twice, an engine may give a copy.
-        outputs = [outputs[slots.index(slot)] for slot in slots]
-        if SKIP in self._kept:
-            self._sums.remember(track, outputs)
-        return outputs
+        return [outputs[slots.index(slot)] for slot in slots]
 
     def _guidance(self, track: Track, outputs: Sequence[Tensor]) -> list[Tensor]:
         """Return how this branch differs from its leader, or the first half of a guidance batch from the second."""

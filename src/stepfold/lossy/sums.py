@@ -1,6 +1,6 @@
 """Make a step's result from those of earlier steps, by a recipe's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,19 +18,35 @@ _AHEAD_VALUES = 2**18
 class Sums:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._bands = recipe, dict[Spectrum, Tensor]()
+        self.remembers = SKIP in recipe.modes
         self._corrections = [np.array(item, np.float32) for item in recipe.corrections]
         self._skips = [
             np.add(*pair, dtype=np.float32) for pair in zip(recipe.forecasts, recipe.corrections, strict=True)
         ]
 
-    def remember(self, track: Track, outputs: Sequence[Tensor]) -> None:
-        """Take what the model has given."""
+    def take(self, track: Track, compute: Callable[[], Sequence[Tensor]], traced: bool) -> Sequence[Tensor]:
+        """Return the results for a track's step. Unless that is skipped, `compute` gives the model's."""
+        computed = None
+        if self._recipe.skips(track.step):
+            track.outputs = outputs = self._forecast(track)
+        else:
+            track.outputs = computed = compute()
+            if self.remembers:
+                self._remember(track, computed)
+            outputs = self.corrected(track, computed)
+        if traced and track.trace.step < track.step:
+            track.trace.add_sample(track.step, track.sample, outputs)
+        if traced:
+            track.trace.add_result(track.sample, outputs, computed)
+        return outputs
+
+    def _remember(self, track: Track, outputs: Sequence[Tensor]) -> None:
         if self._recipe.bands and (pair := overlap(track.sample, outputs)):
             sample, result = map(spectrum_of(pair[0]).forward, pair)
             track.spectra, track.ahead = [(result, sample), *track.spectra][: DEPTH[SKIP]], {}
         track.keep(SKIP, outputs, 1 if track.spectra else DEPTH[SKIP])
 
-    def forecast(self, track: Track) -> Sequence[Tensor]:
+    def _forecast(self, track: Track) -> Sequence[Tensor]:
         """Return a skipped step's results, with their correction."""
         if not track.spectra:
             return combine(self._recipe.coefficients[track.step], track.past[SKIP])

@@ -47,10 +47,11 @@ class _Rows:
 
     def _read(self, tensor: Tensor) -> list[np.ndarray]:
         """Return a row for each copy."""
+        return list(self._some_of(tensor).to("cpu", torch.float32).numpy())
+
+    def _some_of(self, tensor: Tensor) -> Tensor:
         rows = tensor.reshape(self.copies, -1)
-        if (size := rows.shape[1]) > self._size:
-            rows = rows[:, positions(size, self._size / size)]
-        return list(rows.to("cpu", torch.float32).numpy())
+        return rows[:, positions(size, self._size / size)] if (size := rows.shape[1]) > self._size else rows
 
 
 class Spectra(_Rows):

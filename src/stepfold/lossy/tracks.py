@@ -8,7 +8,7 @@ that were under way, and at the first timestep it starts a new one.
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
@@ -22,6 +22,9 @@ from stepfold.lossy.layout import Layout, read
 from stepfold.lossy.traces import Trace, copies_in
 
 _MAX_TRACKS = 8
+
+# Takes the number of steps, and of the sample's copies in a guidance batch.
+NewTrace = Callable[[int, int], Trace]
 
 
 @dataclass(eq=False)
@@ -54,13 +57,13 @@ class Tracks(threading.local):
         """Yield the steps that the next call may be for."""
         return (track.step + 1 for track in self._tracks if track.outputs and not track.trace.stopped)
 
-    def follow(self, call: Call, whole: bool) -> Track | None:
-        """Return the call's track, moved on to its step, or None if the call is off the schedule. See `Trace`."""
+    def follow(self, call: Call, new_trace: NewTrace) -> Track | None:
+        """Return the call's track, moved on to its step, or None if the call is off the schedule."""
         if not (self._latest and self._latest[0]() is call):
-            self._latest = ref(call), self._move_on(call, whole)
+            self._latest = ref(call), self._move_on(call, new_trace)
         return self._latest[1]
 
-    def _move_on(self, call: Call, whole: bool) -> Track | None:
+    def _move_on(self, call: Call, new_trace: NewTrace) -> Track | None:
         layout = self._layout
         tick, inputs = text_digest(read(call, layout.clock)), [*call.tensors, *call.numbers]
         conditioning: list[Any] = [inputs[i] for i in layout.conditioning]
@@ -84,8 +87,8 @@ class Tracks(threading.local):
         alike = [track for track in self._tracks if torch.equal(track.sample, sample)]
         if any(all(map(_equal, track.conditioning, conditioning)) for track in alike):  # The request starts again.
             self._tracks, alike = [track for track in self._tracks if track not in alike], []
-        trace = alike[-1].trace if alike else Trace(len(layout.ticks), copies_in(sample), whole)
-        trace.settings += [value for i in layout.settings for value in _floats(inputs[i])]
+        trace = alike[-1].trace if alike else new_trace(len(layout.ticks), copies_in(sample))
+        trace.settings += [value for i in layout.settings for value in floats_in(inputs[i])]
         self._tracks.append(Track([x.clone() if isinstance(x, Tensor) else x for x in conditioning], sample, trace))
         return self._tracks[-1]
 
@@ -95,7 +98,7 @@ class Tracks(threading.local):
         return next((item for item in others if torch.equal(item.sample, track.sample)), None)
 
 
-def _floats(setting: Any) -> list[float]:
+def floats_in(setting: Any) -> list[float]:
     """Integers name a class, and are no setting."""
     return [x for x in (setting.flatten().tolist() if isinstance(setting, Tensor) else [setting]) if type(x) is float]
 

@@ -12,7 +12,7 @@ import contextvars
 import copy
 import logging
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -36,7 +36,7 @@ from stepfold.policies.router import PAUSE, LoopRouter
 from stepfold.policies.understudy import Script, Understudy
 from stepfold.runtime.answers import Answer
 from stepfold.runtime.refusals import Refusal
-from stepfold.runtime.router import Attempt
+from stepfold.runtime.router import Attempt, Instead
 from stepfold.runtime.run import Run
 
 logger = logging.getLogger("stepfold")
@@ -59,7 +59,7 @@ class WaitingRouter(LoopRouter):
         self._learnt = deque[tuple[Script, Guards, Answer]]()
         self._unused = 0
 
-    def route(self, call: Call, overlap: bool) -> tuple[Run, Answer] | Attempt | Refusal:
+    def route(self, call: Call, instead: Instead) -> tuple[Run, Answer] | Attempt | Refusal:
         while self._learnt:
             try:
                 script, guards, answer = self._learnt.popleft()
@@ -67,7 +67,7 @@ class WaitingRouter(LoopRouter):
                 break
             if script.guards.hold() and guards.hold():  # So they stand for one and the same state.
                 self._answers.file(guards, script.key, answer)
-        verdict = super().route(call, overlap)
+        verdict = super().route(call, instead)
         if isinstance(verdict, tuple):
             self._unused = 0
         elif isinstance(verdict, Attempt) and self.is_warm and self.reason_when_warm:
@@ -93,6 +93,14 @@ class WaitingRouter(LoopRouter):
         streams = Streams(devices, [*call.generators, *guards.generators])
         script = Script(attempt.key, _copy(call), guards, list(map(exact_copy, guards.state.read().tensors)), streams)
         return partial(self._cast, stage, script, call, devices)
+
+    def prepare(self, key: Hashable, tensors: Sequence[Tensor], work: Callable[[], None], start: float) -> None:
+        if not self.is_warm:
+            work()
+        elif background.is_waiting((id(self), key)):
+            self._lend(key, start, None)
+        else:
+            self._submit(key, _IN_THE_CALL, _devices(tensors), work)
 
     def _lend(self, key: Hashable, start: float, _: Any) -> None:
         owed = _LENT_SHARE * (now() - start) - (start - background.idle_since())

@@ -16,7 +16,7 @@ from stepfold.passes.dependence import Role
 from stepfold.runtime.answers import Answer
 from stepfold.runtime.refusals import Refusal
 from stepfold.runtime.roles import Roles
-from stepfold.runtime.router import Attempt, Router
+from stepfold.runtime.router import Attempt, Instead, Router
 from stepfold.runtime.run import Run
 
 # Programs that one call may run. Each that fails shows which way the code goes at one more branch.
@@ -44,8 +44,8 @@ class LoopRouter(Router):
         is_declined = self._declined is not None and self._declined.reason != GRADIENTS
         return not self._was_fit and (is_declined or bool(self._tally.dry_reason))
 
-    def route(self, call: Call, overlap: bool) -> tuple[Run, Answer] | Attempt | Refusal:
-        verdict = super().route(call, overlap)
+    def route(self, call: Call, instead: Instead) -> tuple[Run, Answer] | Attempt | Refusal:
+        verdict = super().route(call, instead)
         is_new = isinstance(verdict, Attempt) and not verdict.before  # Guards that hold vouch for the hooks.
         return Refusal(reason) if is_new and (reason := libraries.hook_obstacle(self._module)) else verdict
 
@@ -67,7 +67,7 @@ class LoopRouter(Router):
             self._refusals.extend(attempt.kind, verdict, PAUSE)
         return verdict
 
-    def _recall(self, call: Call, key: Hashable, roles: Roles, overlap: bool) -> tuple[Run, Answer] | Guards | None:
+    def _recall(self, call: Call, key: Hashable, roles: Roles, instead: Instead) -> tuple[Run, Answer] | Guards | None:
         holds: dict[Guards, bool] = {}
         failed: list[tuple[Answer, int]] = []
         for guards, answer in self._answers.find(call, key):
@@ -83,7 +83,7 @@ class LoopRouter(Router):
             if (run := route.start(call, answer.values_for(call), answer.draws)) is None:
                 continue
             try:
-                run.confirmed() if rewind else None
+                (instead or Run.confirmed)(run) if rewind else None
             except Exception as error:  # On the CPU, an operation may meet the wrong values before their guard does.
                 assert rewind
                 rewind()

@@ -25,6 +25,8 @@ from stepfold.policies.router import LoopRouter
 from stepfold.reports import StageReport
 from stepfold.runtime.answers import Answer
 from stepfold.runtime.router import Attempt, keys
+from stepfold.runtime.spans import is_network
+from stepfold.runtime.stage import Stage
 from stepfold.weights.inventory import Inventory
 
 _SHARED = "its code reaches its layers by a way that a replica would share"
@@ -52,6 +54,7 @@ class Understudy:
             module, replaced = replicator.copy(stage.module), replicator.copy(stage.replaced)
             self._stage = type(stage)(module, stage.method, stage.tally.name, stage.options, replaced)
             self._twins = replicator.twins
+            _add_stages(stage.module, replicator)
             places = [Place(self._twins[id(table)], key) for table, key in self.guards.state.places]
             self._own = Guards([*self._stage.roots, *script.call.objects], self.guards, places)
             reached = {key for key in self._twins if key in self._own.seen}
@@ -90,6 +93,16 @@ class Understudy:
         if guards.opaque or not self._twins.keys().isdisjoint(own.seen):
             raise StageError(guards.opaque or _SHARED)
         return guards
+
+
+def _add_stages(module: nn.Module, replicator: Replicator) -> None:
+    """Give a replica's networks stages, as the real ones have, so that their calls are recorded as spans."""
+    for inner in list(module.modules())[1:]:
+        real, twin = vars(inner).get("forward"), replicator.twins.get(id(inner))
+        if isinstance(real, Stage) and twin is not None and is_network(inner):
+            vars(twin)["forward"] = Stage(
+                twin, "forward", real.tally.name, real.options, replicator.copy(real.replaced)
+            )
 
 
 class _ReplicaRouter(LoopRouter):

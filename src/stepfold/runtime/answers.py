@@ -62,7 +62,7 @@ class Answer:
             held, state = list(held), self.writes.state.read().tensors
             for i, place in self.writes.reads:
                 held[i] = state[place]
-        return Values(call.tensors, held, [], self.values.scalars)
+        return Values(call.tensors, held, [], self.values.scalars, self.values.spans)
 
     def result(self, outputs: Sequence[Tensor], call: Call) -> Any:
         """Copy an engine's tensors into ones that are laid out, share memory and are wrapped as the original's are."""

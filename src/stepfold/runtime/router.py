@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stepfold.base import libraries, torch_private
 from stepfold.base.calls import Call, Result, is_plain
@@ -46,6 +46,9 @@ _SECONDS_PER_STEP = 1e-5
 # One counts several times if the Python is known to be needed at every call.
 _MAX_SLOW_DRY_RUNS, _LASTING = 16, 5
 _WITHOUT_GRADIENTS = ("no_grad.__enter__", "inference_mode.__enter__")
+
+# What a shortcut does in place of a run.
+Instead = Callable[[Run], Sequence[Tensor]] | None
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,8 @@ class Router:
     def turns_gradients_off(self) -> bool:
         return any(code.co_qualname in _WITHOUT_GRADIENTS for code in self._answers.code())
 
-    def route(self, call: Call, overlap: bool) -> tuple[Run, Answer] | Attempt | Refusal:
-        """`overlap` allows a step to be queued on a GPU before its guards are tested."""
+    def route(self, call: Call, instead: Instead) -> tuple[Run, Answer] | Attempt | Refusal:
+        """With nothing to do `instead`, a step may be queued on a GPU before its guards are tested."""
         devices = torch_private.default_devices()
         if devices is None or not all(map(is_plain, call.tensors)):
             return Refusal("it is being traced, or was given a tensor that is not an ordinary dense one")
@@ -99,7 +102,7 @@ class Router:
             return Refusal(fault, fault=True)
         kind, key = keys(call, devices)
         (roles := self._roles_for(call)).add(call)
-        if isinstance(found := self._recall(call, key, roles, overlap), Guards):
+        if isinstance(found := self._recall(call, key, roles, instead), Guards):
             return Attempt(call, kind, key, roles, [Before(found, self.speculates)], seal=self._seal([found]))
         if found:
             self._misses.discard(kind)
@@ -129,13 +132,13 @@ class Router:
                 return (run, answer) if run and not run.extras else None
         return None
 
-    def _recall(self, call: Call, key: Hashable, roles: Roles, overlap: bool) -> tuple[Run, Answer] | Guards | None:
+    def _recall(self, call: Call, key: Hashable, roles: Roles, instead: Instead) -> tuple[Run, Answer] | Guards | None:
         """Find a run that needs no Python; or the guards of an answer whose route has to be checked again."""
         for guards, answer in self._answers.find(call, key):
             if (route := self.routes.get(answer.route)) is None:
                 continue
             values = answer.values_for(call)
-            early = overlap and len(values.held) >= MIN_WEIGHTS_TO_OVERLAP and not (answer.draws or answer.learnt)
+            early = len(values.held) >= MIN_WEIGHTS_TO_OVERLAP and not (instead or answer.draws or answer.learnt)
             if run := route.start(call, values) if early else None:
                 run.start_early()
             if guards.hold() and (not answer.learnt or route.recording.tells(values, answer.learnt)):
@@ -144,6 +147,10 @@ class Router:
                 if run := run or route.start(call, values, answer.draws):
                     return run, answer
         return None
+
+    def prepare(self, key: Hashable, tensors: Sequence[Tensor], work: Callable[[], None], start: float) -> None:
+        """Have slow work on these tensors done, for a call that began at `start`. A control loop's may wait."""
+        work()
 
     def recorder_for(self, attempt: Attempt) -> Recorder:
         return Recorder(attempt.call, attempt.known, attempt.resizable, Inventory(self._module), self.speculates)

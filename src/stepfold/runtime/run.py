@@ -141,6 +141,7 @@ class Run:
     skipped_work: int = 0
     reused: bool = False
     checked: bool = False  # the check has run it
+    instead: Sequence[Tensor] | None = None  # the outputs that a whole loop's shortcut has given for it
 
     def __post_init__(self) -> None:
         self._values: dict[str, Tensor] = {}

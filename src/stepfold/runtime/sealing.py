@@ -28,6 +28,7 @@ from stepfold.capture.operations import facts, switches
 from stepfold.capture.recorder import Recorder
 from stepfold.errors import StageError
 from stepfold.runtime.context import standing_aside
+from stepfold.runtime.spans import note_span
 from stepfold.weights.lender import Lender
 from stepfold.weights.offloaders import leaving_no_trace
 from stepfold.weights.packed import Rebuild, contents_swap, is_wrapper, leaves, rebuilder
@@ -51,12 +52,16 @@ class Sealer:
         self._found: set[type] = set()
         self._claimed = 0  # the recorder's branches that lie in those
 
-    def call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, name: str, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        start = self._recorder.length
         try:
             self.depth += 1
-            return self._call(module, function, args, kwargs)
+            value = self._call(module, function, args, kwargs)
         finally:
             self.depth -= 1
+        if self._recorder.speculates and not self.depth:
+            note_span(self._recorder, name, module, start, (args, kwargs), value)
+        return value
 
     def _call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder

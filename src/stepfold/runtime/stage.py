@@ -43,6 +43,8 @@ ENTRANCE = "_call_impl"
 class Shortcut(Protocol):
     """Stands between a stage and its routes. See `lossy`."""
 
+    is_whole: bool = False  # It is a whole loop's, and acts on the steps inside that.
+
     def may_skip(self) -> bool:
         """Tell whether this thread's next call is likely to need no engine."""
         return False
@@ -131,7 +133,7 @@ class Stage(Wrapper):
                 context.hand_over(self)
         if context.inner is not None:
             if context.sealer and self.method == "forward":
-                return context.sealer.call(self.module, self.original, args, kwargs)
+                return context.sealer.call(self.tally.name, self.module, self.original, args, kwargs)
             return self.original(*args, **kwargs)
         if context.survey and context.survey.stands_aside(self):
             return context.survey.watch(self, args, kwargs)
@@ -228,7 +230,7 @@ class Stage(Wrapper):
         shortcut = self.shortcut
         if shortcut and shortcut.may_skip() and (found := router.glance(call)) and shortcut.skips(found[0]):
             return found
-        return router.route(call, not shortcut)  # A shortcut may not want the exact step to run.
+        return router.route(call, shortcut.outputs if shortcut else None)
 
     def _attempt(self, router: Router, attempt: Attempt) -> Any:
         return self.record(router, attempt)
@@ -281,7 +283,8 @@ class Stage(Wrapper):
         """Return None if the original's arithmetic has to answer after all."""
         start, route, tally = now(), run.route, self.tally
         try:
-            outputs = shortcut.outputs(run) if (shortcut := self.shortcut) and not run.extras else run.confirmed()
+            shortcut = self.shortcut
+            outputs = shortcut.outputs(run) if shortcut and (shortcut.is_whole or not run.extras) else run.confirmed()
             if route.finite and not all_finite(outputs):
                 raise StageError(NOT_FINITE)
         except Unfinished as error:

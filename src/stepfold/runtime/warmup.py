@@ -57,13 +57,13 @@ def warm_up(stages: Stages, run: Callable[[int], Any]) -> tuple[float, float, st
         seed += 1
         actual = _request(run, seed)
 
-    with _set(stages(), "enabled", False):
+    with setting(stages(), "enabled", False):
         expected = _request(run, seed)
     limit = _DRIFT * max((router.latest.plan.limit for router in routers if router.latest), default=0.0)
     drifts = actual.shape != expected.shape or relative_error(actual, expected) > limit
     if drifts or among_ranks:
         # A step can be right where it was checked and wrong elsewhere. A stage that fails any step now falls back.
-        with _set(routers if drifts else [], "audit", True):
+        with setting(routers if drifts else [], "audit", True):
             actual = _request(run, seed)
         if actual.shape != expected.shape:
             raise UsageError("`run` gave outputs of different sizes for one seed; make it depend on the seed alone")
@@ -99,7 +99,7 @@ def _request(run: Callable[[int], Any], seed: int) -> Tensor:
 
 
 @contextlib.contextmanager
-def _set(objects: list[Any], name: str, value: bool) -> Iterator[None]:
+def setting(objects: list[Any], name: str, value: bool) -> Iterator[None]:
     for item in objects:
         setattr(item, name, value)
     try:
