@@ -4,15 +4,18 @@ import random
 
 import pytest
 import torch
-from helpers import agree, error, only, pair
+from flows import keep_searches_brief
+from helpers import agree, error, only, pair, slow
 from pipelines import PIPELINES
 from torch import nn
 from torch.nn import functional as F
 
 import stepfold
+from stepfold.backends.cpu.kernels import convolution
+from stepfold.backends.cpu.kernels.tiles import describe_kernels
 from stepfold.base.accuracy import psnr
 from stepfold.lossy import planning, search
-from stepfold.lossy.precision import find_layers, formats, to_quarter_octaves
+from stepfold.lossy.precision import find_layers, formats, half_kernels, to_quarter_octaves
 from stepfold.lossy.recording import Recorder
 from stepfold.lossy.sensitivity import narrowings
 from stepfold.lossy.variants import Variants, step_graph
@@ -173,3 +176,53 @@ def test_narrow_layers_and_skipped_steps_go_into_one_plan(monkeypatch):
     assert report.lossy.methods["Timed"].keys() == {"int8", "steps"}
     before = only(fast).lossy_calls
     assert 48 < psnr(ask(fast, 50), ask(reference, 50)) < 100 and only(fast).lossy_calls == before + 8
+
+
+class Pictures(nn.Module):
+    def __init__(self, widths, stride=1, scale=1.0):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(*widths[:2], 3, stride, 1), nn.Conv2d(*widths[1:], 3, 1, 1)
+        self.first.weight.data *= scale
+        self.second.weight.data /= scale
+
+    def forward(self, x, t=0):
+        return self.second(F.interpolate(F.silu(self.first(x * (1 + t))), scale_factor=self.first.stride[0]))
+
+
+@needs_int8
+@pytest.mark.parametrize("seed", range(4))
+def test_kernels_in_fp16_round_a_little(seed, monkeypatch):
+    rng, launched = random.Random(seed), []
+    monkeypatch.setattr(
+        convolution, "describe_kernels", lambda *args: launched.append(args[-1]) or describe_kernels(*args)
+    )
+    widths = [rng.randint(60, 140) for _ in range(3)]
+    fast, reference = pair(Pictures(widths, 1 + seed % 2, 10 ** rng.uniform(-1, 1)), backend="torch")
+    x = torch.randn(rng.randint(1, 2), widths[0], rng.randint(8, 30), rng.randint(8, 30))
+    fast(x + 1)
+    ((run, _),) = record(fast.forward, lambda: fast(x))
+    assert launched and not any(launched)
+    actual = Variants(fast.forward, half_kernels(step_graph(run))).outputs(run)[0]
+    assert launched[-2:] == [True, True] and 2e-5 < error(actual, reference(x)) < 1e-2
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    ("methods", "floor", "chosen"),
+    [(["fp16", "steps"], 30, {"fp16", "steps"}), slow(["fp16"], 30, {"fp16"}), slow(["fp16"], 80, set())],
+)
+def test_a_search_takes_kernels_in_fp16_if_the_floor_leaves_room(methods, floor, chosen, monkeypatch):
+    def ask(model, seed):
+        x = torch.randn(1, 64, 8, 8, generator=torch.Generator().manual_seed(seed))
+        for t in torch.linspace(1, 0, 8):
+            x = x - model(x, t) / 8
+        return x
+
+    keep_searches_brief(monkeypatch)
+    monkeypatch.setattr(search, "race", lambda *_: (2, 1))
+    fast, reference = pair(Pictures([64] * 3), backend="torch")
+    report = stepfold.warmup(fast, lambda seed: ask(fast, seed), min_psnr=floor, methods=methods)
+    assert set(report.lossy.methods.get("Pictures", ())) == chosen
+    before = only(fast).lossy_calls
+    assert floor < psnr(ask(fast, 50), ask(reference, 50)) < (110 if chosen else 999)
+    assert only(fast).lossy_calls == before + 8 * bool(chosen)

@@ -94,7 +94,9 @@ class Loader:
             graph = specialise(part.graph, sizes)
         else:
             graph = with_typical_sizes(part.graph, sizes) if name == "torch" and part.dynamic else duplicate(part.graph)
-        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.pieces), stored=self._stored[part.name])
+        # Narrow layers have a budget of their own, beside the exact engines'.
+        stored: Stored = LRU(0) if part.narrow_bytes else self._stored[part.name]
+        rewrites = Rewrites(plan.options.skip, plan.budget.for_part(part, plan.pieces), stored=stored)
         rewrites.digests = {name: weight.digest for name, weight in order.weights.items()}
         rewrites.repeated = part.name == "body"
         backend.lower(graph, plan.device, rewrites)

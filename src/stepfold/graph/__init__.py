@@ -32,6 +32,8 @@ aten = torch.ops.aten
 
 # Set in a node's meta by a pass that has chosen to recompute it at each call, to save memory.
 TRANSIENT = "transient"
+# Set in a convolution's meta by a lossy plan: its transformed kernels may be kept in fp16.
+HALF_KERNELS = "half_kernels"
 # Their operators read nothing but their arguments.
 QUANTISERS = ("bitsandbytes", "comfy_kitchen", "quanto", "torchao")
 

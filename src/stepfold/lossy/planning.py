@@ -29,6 +29,7 @@ from stepfold.lossy.search import Search
 from stepfold.lossy.shortcut import Shortcut
 from stepfold.lossy.whole import Whole, suits_one_program
 from stepfold.reports import LossyReport
+from stepfold.runtime.router import Router
 from stepfold.runtime.stage import Stage
 from stepfold.runtime.warmup import setting, warm_up
 
@@ -126,7 +127,9 @@ class _Planner:
         recorders, output = self._record(self._spare)
         layouts = {stage: recorder.layout() for stage, recorder in recorders.items()}
         bounds = unclipped_results(getattr(self._target, "scheduler", None))
-        search = Search(self.judge, recorders, layouts, goal.floor, goal.methods, bounds, self._say)
+        # Kernels in fp16 gain less than a plan that fits inside a whole loop's program.
+        methods = set(goal.methods) - ({"fp16"} if self._whole_loops() else set())
+        search = Search(self.judge, recorders, layouts, goal.floor, methods, bounds, self._say)
         # The layouts say nothing of the sampler or the guidance. A plan's watch does, and otherwise an output.
         key, glimpse = self._key(layouts), sketch([item.values for item in output], 64).nan_to_num(0, 0, 0)
         if stored := store.get_json(key):
@@ -174,10 +177,14 @@ class _Planner:
             raise _NoPlan("what keeps to the floor is no faster")
         return shortcuts, report, max(search.trial.error, held.error)
 
+    def _whole_loops(self) -> dict[Stage, Router]:
+        routers = {stage: stage.router for stage in self.judge.stages if stage.router}
+        return {stage: router for stage, router in routers.items() if router.speculates and router.latest}
+
     def _with_whole_loops(self, shortcuts: Mapping[Stage, Shortcut]) -> Mapping[Stage, Shortcut | Whole]:
         """Put the plan inside the programs of the loops that have one, if the requests then come out as well."""
-        routers = {stage: stage.router for stage in self.judge.stages if stage.router and stage.router.speculates}
-        loops = {stage: Whole(stage, shortcuts.values()) for stage, router in routers.items() if router.latest}
+        routers = self._whole_loops()
+        loops = {stage: Whole(stage, shortcuts.values()) for stage in routers}
         if not (loops and suits_one_program(shortcuts.values())):
             return shortcuts
         agreement, both = next(iter(shortcuts.values())).agreement, dict[Stage, Shortcut | Whole](shortcuts) | loops

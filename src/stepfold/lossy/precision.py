@@ -1,11 +1,11 @@
-"""Run chosen linear layers in a narrower type. This changes the result, so only a search with a floor applies it.
+"""Run chosen layers in a narrower type. This changes the result, so only a search with a floor applies it.
 
 - `int8`, on the CPU: a scale for each row of the input, found as it runs, and for each output. Input channels are first
   evened out by the square root of their calibrated peaks (SmoothQuant, Xiao et al. 2022).
 - `bf16`, on CPUs with instructions for it.
 - `fp8`, on GPUs that have it: one scale for the weights, and one for the input from its calibrated peak.
-
-3x3 convolutions are left alone: in int8 they are no faster than the exact Winograd kernels.
+- `fp16`, on the CPU, for 3x3 convolutions of small pictures. Their time goes largely to reading their transformed
+  kernels, so only those are narrow. In int8 they would be no faster than the exact Winograd kernels.
 """
 
 import base64
@@ -20,12 +20,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from stepfold.backends.cpu import kernels
-from stepfold.graph import Spec, ancestors, arguments, aten, emit, literal, prune, spec, substitute
-from stepfold.graph.cost import FLOPS_PER_BYTE, flops, node_work
+from stepfold.graph import HALF_KERNELS, Spec, ancestors, arguments, aten, emit, literal, prune, spec, substitute
+from stepfold.graph.cost import FLOPS_PER_BYTE, flops, node_work, work
 from stepfold.graph.fp8 import FP8, fp8_linear, fp8_scale, to_fp8
 from stepfold.passes.dependence import sources, weights_only
 
-BYTES = {"int8": 1, "fp8": 1, "bf16": 2}
+BYTES = {"int8": 1, "fp8": 1, "bf16": 2, "fp16": 2}
 # Each layer's type, and the peak of each of its input channels in quarters of an octave.
 Narrowing = Mapping[str, tuple[str, Sequence[int]]]
 
@@ -35,10 +35,14 @@ _SAVED = {"int8": 0.65, "bf16": 0.4, "fp8": 0.45}
 _LAUNCH = {"cpu": 1e7, "cuda": 4e9}
 # Inputs that calibration did not meet may be this much larger before fp8 clips them.
 _HEADROOM = 2
+# With more pixels in a batch, a convolution's arithmetic hides the reading of its kernels.
+_FEW_PIXELS = 2048
+# Those with fewer must have this share of a step's work.
+_LEAST_HALVED = 0.25
 
 
 def formats(device: torch.device) -> list[str]:
-    """Return the types that this device is faster in, narrowest first."""
+    """Return the types that this device's linear layers are faster in, narrowest first."""
     if device.type == "cuda":
         return ["fp8"] * (torch.cuda.get_device_capability(device) >= (8, 9))
     if device.type != "cpu" or not kernels.supported() or not torch.backends.mkldnn.is_available():
@@ -46,8 +50,34 @@ def formats(device: torch.device) -> list[str]:
     return ["int8"] + ["bf16"] * torch.cpu._is_avx512_bf16_supported()
 
 
+def half_kernels(graph: Graph) -> Narrowing:
+    """Return the convolutions that gain from kernels in fp16, if they are worth another engine."""
+    layers = _find_convolutions(graph)
+    share = sum(node_work(node) for nodes in layers.values() for node in nodes) / max(1, work(graph))
+    return dict.fromkeys(layers if share >= _LEAST_HALVED else (), ("fp16", ()))
+
+
+def _find_convolutions(graph: Graph) -> dict[str, list[Node]]:
+    layers = defaultdict[str, list[Node]](list)
+    if kernels.supported() and graph.find_nodes(op="call_function", target=aten.conv2d.default):
+        from stepfold.backends.cpu.kernels.simd import CONVERTS_FP16
+        from stepfold.backends.cpu.lowering.convolution import candidates
+
+        for node, given in candidates(graph, (3, 3)) if CONVERTS_FP16 else ():
+            if given["storable"] and spec(node).numel <= _FEW_PIXELS * spec(node).shape[1]:
+                layers[_name(given["weight"])].append(node)
+    return layers
+
+
+def _name(weight: Node) -> str:
+    """Name a layer after the weights that it reads, which are the same in any recording of the stage."""
+    # Slices of one weight differ in their arguments.
+    steps = [item.args[1:] for item in sorted(ancestors([weight])) if item.target is aten.slice.Tensor]
+    return "+".join(sorted(sources(weight))) + "".join(map(str, steps))
+
+
 def find_layers(graph: Graph) -> dict[str, list[Node]]:
-    """Name the linear layers after the weights that they read, which are the same in any recording of the stage."""
+    """Return the linear layers that could be narrow, by name."""
     fixed, layers = weights_only(graph), defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         x, weight, bias = arguments(node).values()
@@ -63,9 +93,7 @@ def find_layers(graph: Graph) -> dict[str, list[Node]]:
             and not any(size % _MULTIPLE for size in like.shape)
             and (bias is None or spec(bias).shape == like.shape[:1])
         ):
-            # Slices of one weight differ in their arguments.
-            steps = [item.args[1:] for item in sorted(ancestors([weight])) if item.target is aten.slice.Tensor]
-            layers["+".join(sorted(sources(weight))) + "".join(map(str, steps))].append(node)
+            layers[_name(weight)].append(node)
     return layers
 
 
@@ -82,12 +110,16 @@ def narrow_layers(graph: Graph, narrowing: Narrowing) -> int:
     """Return the bytes that the narrow weights take."""
     shared: dict[Any, Any] = {}
     nbytes = 0
-    layers = {node: name for name, nodes in find_layers(graph).items() for node in nodes if name in narrowing}
+    found = find_layers(graph) | _find_convolutions(graph) if narrowing else {}
+    layers = {node: name for name, nodes in found.items() for node in nodes if name in narrowing}
     for name in set(layers.values()):
         node = next(node for node in layers if layers[node] == name)
         nbytes += BYTES[narrowing[name][0]] * spec(arguments(node)["weight"]).numel
     for node in sorted(layers):
-        substitute(node, emit_narrow(node, arguments(node)["input"], *narrowing[layers[node]], shared))
+        if narrowing[layers[node]][0] == "fp16":
+            node.meta[HALF_KERNELS] = True
+        else:
+            substitute(node, emit_narrow(node, arguments(node)["input"], *narrowing[layers[node]], shared))
     prune(graph)
     return nbytes
 

@@ -6,7 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from stepfold.backends.base import Engine
+from stepfold.backends.cpu.replay import PLAIN_CALLS
+from stepfold.base.accuracy import relative_error
 from stepfold.base.timing import race
 from stepfold.base.torch_private import without_autocast
 from stepfold.errors import summarise
@@ -14,12 +18,13 @@ from stepfold.lossy.bench import LEAST_GAIN, Bench, Recipes
 from stepfold.lossy.descent import Descent
 from stepfold.lossy.judge import Judge, Trial
 from stepfold.lossy.layout import Layout
-from stepfold.lossy.precision import formats
+from stepfold.lossy.precision import Narrowing, formats, half_kernels
+from stepfold.lossy.quality import AMPLE
 from stepfold.lossy.recipe import METHOD_OF, SKIP, Recipe
 from stepfold.lossy.recording import Recorder
 from stepfold.lossy.sampler import Bounds
 from stepfold.lossy.sensitivity import narrowings
-from stepfold.lossy.variants import narrow_backend
+from stepfold.lossy.variants import narrow_backend, step_graph
 from stepfold.lossy.watch import Watch
 from stepfold.runtime.stage import Stage
 
@@ -27,6 +32,7 @@ from stepfold.runtime.stage import Stage
 _LEAST_SHARE = 0.05
 # Narrow layers leave reuse three quarters of the error that the floor allows, where a loop takes most of the time.
 _SPARE_DB = 6
+_RACE_SECONDS = 2.0
 
 
 class _Unusable(Exception):
@@ -73,8 +79,10 @@ class Search(Bench):
             try:
                 self._narrow_stage(stage, self.floor + spare)
             except _Unusable as error:
-                self.say(f"{stage.tally.name} keeps its precision: {error}")
+                self.say(f"{stage.tally.name} keeps its layers' precision: {error}")
         self.descent.run()
+        if any(self.best.get(stage, Recipe()).narrowing != narrowing for stage, narrowing in self.narrow.items()):
+            self.attempt(self.narrow, {}, self.floor)
 
     def retreat(self, held: Trial, seed: int) -> bool:
         """Step back after a trial on new seeds, of which this was the worst. Return False if no plan is left."""
@@ -104,20 +112,41 @@ class Search(Bench):
 
     def _narrow_stage(self, stage: Stage, floor: float) -> None:
         examples = self._recorders[stage].examples
-        plan = examples[0][0].route.plan
-        kinds = [kind for kind in formats(plan.device) if kind in self._methods]
+        (run, inputs), plan = examples[0], examples[0][0].route.plan
         # Narrow layers have one backend, which whoever named another runtime did not ask for.
-        if not kinds or plan.options.backend not in ("auto", narrow_backend(plan.device)):
+        if plan.options.backend not in ("auto", narrow_backend(plan.device)):
             return
         self.judge.check_time()
         with _calibrating():
-            choices, (run, inputs) = narrowings(examples, kinds), examples[0]
-        for narrowing in choices:
+            halved = half_kernels(step_graph(run)) if "fp16" in self._methods else {}
+            rival = self._halve_kernels(stage, halved, floor) if halved else run.engines[-1]
+            kinds = [kind for kind in formats(plan.device) if kind in self._methods]
+            choices = narrowings(examples, kinds) if kinds else []
+        for narrowing in [{**self.narrow.get(stage, {}), **choice} for choice in choices]:
             self.judge.check_time()
             with _calibrating():
-                engines = [run.engines[-1], self.variants_for(stage, narrowing).engine(run)]
-                exact, narrow = race([partial(engine, *inputs) for engine in engines], inputs)
-            if narrow > (1 - LEAST_GAIN) * exact:
-                raise _Unusable(f"narrow layers take {narrow * 1e3:.1f} ms, against {exact * 1e3:.1f} ms")
+                wide, narrow = _race(rival, self.variants_for(stage, narrowing).engine(run), inputs)
+            if narrow > (1 - LEAST_GAIN) * wide:
+                raise _Unusable(f"narrow ones take {narrow * 1e3:.1f} ms, against {wide * 1e3:.1f} ms")
             if self.attempt({**self.narrow, stage: narrowing}, {}, floor).holds(floor):
                 return
+
+    def _halve_kernels(self, stage: Stage, narrowing: Narrowing, floor: float) -> Engine:
+        """Take them if they are faster, and too near the exact ones to need a trial. Return the engine in use."""
+        run, inputs = self._recorders[stage].examples[0]
+        exact, halved = run.engines[-1], self.variants_for(stage, narrowing).engine(run)
+        wide, narrow = _race(exact, halved, inputs)
+        error = max(map(relative_error, halved(*inputs), exact(*inputs)))
+        takes = narrow < wide and error < 10 ** (-(floor + AMPLE) / 20)
+        self.narrow |= {stage: narrowing} if takes else {}
+        times = f"{narrow * 1e3:.1f} ms against {wide * 1e3:.1f} ms"
+        self.say(
+            f"{stage.tally.name} with kernels in fp16: {times}, error {error:.0e}, {'kept' if takes else 'dropped'}"
+        )
+        return halved if takes else exact
+
+
+def _race(wide: Engine, narrow: Engine, inputs: list[Tensor]) -> list[float]:
+    for _ in range(PLAIN_CALLS + 2):  # By then it replays its launches, as the other does.
+        narrow(*inputs)
+    return race([partial(engine, *inputs) for engine in (wide, narrow)], inputs, _RACE_SECONDS)

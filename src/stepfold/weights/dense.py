@@ -19,7 +19,6 @@ from stepfold.weights.holders import find_lent, strangers
 from stepfold.weights.marks import as_bytes, marks
 
 _PROBES = (storage_id_of, storage_address, attrgetter("dtype"), Tensor.storage_offset, Tensor.stride, Tensor.size)
-_STORAGE_PROBES = 2
 
 
 class _Registry:
@@ -53,11 +52,11 @@ class Weights:
                 self.digests[i] = text_digest(lender.stamp, [next(homes) for _ in lender.homes])
 
     def unchanged(self, at_a_glance: bool = False) -> bool:
-        """A glance sees writes and new storages, but not another view of the same storage."""
+        """A glance sees writes and new storages, but not a resize, or another view of the same storage."""
         if self._lenders and not all(lender.is_current() for lender in self._lenders):
             return False
         with without_subclasses():
-            return self._unchanged(_STORAGE_PROBES if at_a_glance else len(_PROBES))
+            return self._unchanged(1 if at_a_glance else len(_PROBES))
 
     def _unchanged(self, count: int) -> bool:
         layout, probes, epoch, others = self._quick

@@ -90,12 +90,13 @@ def convolve(
     addend: Tensor | None = None,
     activation: str = "none",
     direct: Tensor | None = None,
+    halves: bool = False,
 ) -> Tensor:
     """Convolve `silu(x * scale + shift)` by scheme `index`, giving a result of `shape`.
 
     `norm` is (batch, 2, channels), the scales and shifts. `padding` is above and to the left; whatever else the result
     needs is padded too. Channels are multiples of LANES. `direct` receives a float for each tile, which is 1 if the
-    tile had to be computed directly.
+    tile had to be computed directly. With `halves`, the weight is from `store_halves`, and no tile is.
     """
     scheme, threads = SCHEMES[index], torch.get_num_threads()
     x, weight = x.contiguous(memory_format=torch.channels_last), weight.contiguous()
@@ -113,7 +114,7 @@ def convolve(
         *(tile, rows, columns, tiles, blocks, shares, at(direct), at(scratch), size),
         *(at(x), height, width, channels, scheme.patch, step, *padding, at(norm), activate),
         *epilogue,
-        *describe_kernels(outputs, channels, index, 0, weight, stored),
+        *describe_kernels(outputs, channels, index, 0, weight, stored, halves),
     )
     return out.permute(0, 3, 1, 2)
 
@@ -258,6 +259,7 @@ def _convolve(begin: int, end: int, context: int) -> None:
     block = lay_out(layer, (tiles + blocks - 1) // blocks, scratch + begin * size)
     inputs, spacing, input_step, jump, sums, sum_step, _, spare = block
     direct, results = direct or scratch + threads * size, spare + _SPARE + _PATCH
+    careful = tile > 1 and not (layer[4] and layer[10])
 
     for item in range(blocks * shares * begin // threads, blocks * shares * end // threads):
         first, share = tiles * (item // shares) // blocks, item % shares
@@ -267,7 +269,7 @@ def _convolve(begin: int, end: int, context: int) -> None:
             top, left, target = i * stride - above, j * stride - before, inputs + (t - first) * spacing
             _transform_tile(index, image, n, top, left, spare, target, input_step, jump)
             height, width = min(tile, rows - i * tile), min(tile, columns - j * tile)
-            write(direct + t, tile > 1 and not _is_even(index, tile, height, width, image, top, left, spare))
+            write(direct + t, careful and not _is_even(index, tile, height, width, image, top, left, spare))
 
         stop = min(outputs, outputs // LANES * (share + 1) // shares * LANES)
         column = outputs // LANES * share // shares * LANES

@@ -33,9 +33,13 @@ from stepfold.backends.cpu.kernels.simd import (
 ACTIVATIONS = ("none", "silu", "gelu_tanh", "gelu", "relu")
 AS_PAIRS = 8  # is added to an activation's index, for a result in bfloat16
 LINE = 16  # floats in a cache line
+# Weights in fp16 are kept this much larger, since transformed kernels would be among its subnormal numbers.
+HALF_SCALE = 2.0**10
 
 
-def _write_tiles(step: Callable[..., Any], emit: Emitter, rows: Any, vectors: Any, *operands: Any) -> None:
+def _write_tiles(
+    step: Callable[..., Any], halves: bool, emit: Emitter, rows: Any, vectors: Any, *operands: Any
+) -> None:
     """Branch to the loop that is written out for this many rows and vectors."""
     builder = emit.builder
     builder.function.attributes.add("noinline")
@@ -46,21 +50,22 @@ def _write_tiles(step: Callable[..., Any], emit: Emitter, rows: Any, vectors: An
             block = builder.append_basic_block()
             switch.add_case(height * (VECTORS + 1) + width, block)
             builder.position_at_end(block)
-            _write_tile(step, emit, height, width, *operands)
+            _write_tile(step, halves, emit, height, width, *operands)
             builder.branch(done)
     builder.position_at_end(done)
 
 
-def _write_tile(step: Callable[..., Any], emit: Emitter, height: int, width: int, *operands: Any) -> None:
+def _write_tile(step: Callable[..., Any], halves: bool, emit: Emitter, height: int, width: int, *operands: Any) -> None:
     builder = emit.builder
     depth, a, a_row, a_step, b, b_step, c, accumulate, ahead, ahead_step = operands
     a, b, c, ahead = map(emit.pointer, (a, b, c, ahead))
     cells = [(i, j) for i in range(height) for j in range(width)]
     sums = {cell: cgutils.alloca_once_value(builder, VECTOR(None)) for cell in cells}
     rows = [emit.offset(a, a_row, i) for i in range(height)]
+    read = emit.load_halves if halves else emit.load
     with emit.loop(depth) as index:
         line = builder.gep(b, [builder.mul(index, b_step)])
-        columns = [emit.load(emit.offset(line, LANES, j)) for j in range(width)]
+        columns = [read(emit.offset(line, LANES >> halves, j)) for j in range(width)]
         upcoming = builder.gep(ahead, [builder.mul(index, ahead_step)])
         for j in range(VECTORS // 2):
             emit.prefetch(emit.offset(upcoming, LINE, j))
@@ -75,6 +80,8 @@ def _write_tile(step: Callable[..., Any], emit: Emitter, height: int, width: int
             for j, column in enumerate(columns):
                 builder.store(step(emit, value, column, builder.load(sums[i, j])), sums[i, j])
     places = {(i, j): emit.offset(c, i * PANEL + j * LANES) for i, j in cells}
+    for cell in cells if halves else ():
+        builder.store(builder.fmul(builder.load(sums[cell]), emit.splat(1 / HALF_SCALE)), sums[cell])
     with builder.if_then(builder.icmp_signed("!=", accumulate, INT(0))):
         for cell in cells:
             builder.store(builder.fadd(builder.load(sums[cell]), emit.load(places[cell])), sums[cell])
@@ -82,8 +89,8 @@ def _write_tile(step: Callable[..., Any], emit: Emitter, height: int, width: int
         emit.store(places[cell], builder.load(sums[cell]))
 
 
-def _multiplier(step: Callable[..., Any]) -> Any:
-    tile = instruction(types.void, *[types.int64] * 12)(partial(_write_tiles, step))
+def _multiplier(step: Callable[..., Any], halves: bool = False) -> Any:
+    tile, row = instruction(types.void, *[types.int64] * 12)(partial(_write_tiles, step, halves)), PANEL >> halves
 
     def multiply(
         rows: int,
@@ -104,7 +111,7 @@ def _multiplier(step: Callable[..., Any]) -> Any:
         """
         blocks = (rows + ROWS - 1) // ROWS
         base, extra = rows // blocks, rows % blocks
-        pace = min(PANEL // 2, (PANEL + blocks - 1) // blocks) if ahead else 0
+        pace = min(PANEL // 2, (row + blocks - 1) // blocks) if ahead else 0
         ahead = ahead if ahead else b
         for block in range(blocks):
             height = base + (block < extra)
@@ -113,11 +120,20 @@ def _multiplier(step: Callable[..., Any]) -> Any:
             c += height * PANEL
             ahead += depth * pace
 
-    multiply.__qualname__ = f"multiply_by_{step.__name__}"  # Cached kernels share code that has the same name.
+    multiply.__qualname__ = f"multiply_by_{step.__name__}_{row}"  # Cached kernels share code that has the same name.
     return helper(multiply)
 
 
 multiply, _multiply_pairs = _multiplier(Emitter.fma), _multiplier(Emitter.fma_pairs)
+_multiply_halves = _multiplier(Emitter.fma, halves=True)
+
+
+@Routine
+def product_with_halves(
+    m: int, n: int, depth: int, a: int, a_row: int, a_step: int, b: int, b_step: int, c: int, add: int, ahead: int
+) -> None:
+    """`multiply`, with b in fp16 and HALF_SCALE times too large."""
+    _multiply_halves(m, n, depth, a, a_row, a_step, b, b_step, c, add, ahead)
 
 
 @cache

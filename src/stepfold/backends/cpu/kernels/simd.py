@@ -72,6 +72,11 @@ class Emitter:
     def load(self, pointer: Any) -> Any:
         return self.builder.load(self.builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
 
+    def load_halves(self, pointer: Any) -> Any:
+        """Widen the fp16 numbers that take the place of half a vector."""
+        kind = ir.VectorType(ir.HalfType(), LANES)
+        return self.builder.fpext(self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=2), VECTOR)
+
     def store(self, pointer: Any, value: Any) -> None:
         self.builder.store(value, self.builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfold.backends.cpu.kernels import buffers
 from stepfold.backends.cpu.kernels.launch import Kernel, at, invoke, unpack
-from stepfold.backends.cpu.kernels.product import LINE, multiply
+from stepfold.backends.cpu.kernels.product import HALF_SCALE, LINE, multiply, product_with_halves
 from stepfold.backends.cpu.kernels.reader import locate
 from stepfold.backends.cpu.kernels.simd import LANES, PANEL, fma, helper, load, prefetch, splat, store
 from stepfold.backends.cpu.kernels.winograd import IN_SPACE, IN_TIME, MAX_FRAMES, transform_weights
@@ -53,9 +53,14 @@ def stored_shape(outputs: int, inputs: int, index: int, time: int = 0) -> tuple[
     return len(IN_TIME[time].inputs), -(-outputs // width), IN_SPACE[index].points, inputs, width
 
 
-def describe_kernels(outputs: int, inputs: int, index: int, time: int, weight: Tensor, stored: bool) -> tuple[int, ...]:
-    """Return the `layer` that the helpers take. `weight` is contiguous. Unless stored, it may be of a half type."""
-    scheme, (routine, place, row) = IN_SPACE[index], (0, at(weight), 0)
+def describe_kernels(
+    outputs: int, inputs: int, index: int, time: int, weight: Tensor, stored: bool, halves: bool = False
+) -> tuple[int, ...]:
+    """Return the `layer` that the helpers take. `weight` is contiguous. Unless stored, it may be of a half type.
+
+    Its routine reads such a weight, or multiplies by one that is from `store_halves`.
+    """
+    scheme, (routine, place, row) = IN_SPACE[index], (product_with_halves.compile() if halves else 0, at(weight), 0)
     if not stored:
         routine, _, _, place, row, *_ = locate(weight.view(outputs, -1))[0]
     shape = outputs, inputs, panel_width(outputs), IN_TIME[time].size, scheme.size**2
@@ -66,6 +71,14 @@ def store_kernels(weight: Tensor, index: int, time: int = 0) -> Tensor:
     """Transform (outputs, inputs, ...) kernels, in multiples of LANES, to their `stored_shape`."""
     stored = transform_all(weight, index, time, lambda shape: buffers.permanent(*shape))
     _samples[stored] = sample_kernels(weight, False)
+    return stored
+
+
+def store_halves(weight: Tensor, index: int) -> Tensor:
+    """The same, rounded to fp16: two numbers in the place of each float."""
+    whole = transform_all(weight, index, 0, buffers.empty)
+    stored = buffers.permanent(*whole.shape[:-1], whole.shape[-1] // 2)
+    stored.view(torch.float16).copy_(whole.mul_(HALF_SCALE))
     return stored
 
 
@@ -147,13 +160,17 @@ def multiply_points(
     layer: tuple[int, ...], block: tuple[int, ...], plane: int, tiles: int, column: int, vectors: int
 ) -> None:
     """Fill the block's sums for some output channels of one panel."""
-    index, points, _, weight, stored, _, channels, width, _, _, _, nbytes = layer
+    index, points, _, weight, stored, _, channels, width, _, _, routine, nbytes = layer
     inputs, spacing, input_step, jump, sums, sum_step, kernels, spare = block
     if stored:
         for p in range(points):
             b = stored_at(layer, weight, plane, column) + p * channels * width
             a, ahead = inputs + p * input_step, b - column % width + channels * width
-            multiply(tiles, vectors, channels, a, spacing, 1, b, width, sums + p * sum_step, 0, ahead)
+            if routine:
+                b, ahead = weight + (b - weight >> 1), weight + (ahead - weight >> 1)
+                invoke(routine, tiles, vectors, channels, a, spacing, 1, b, width >> 1, sums + p * sum_step, 0, ahead)
+            else:
+                multiply(tiles, vectors, channels, a, spacing, 1, b, width, sums + p * sum_step, 0, ahead)
         return
     step, columns, chunk = CHUNK * PANEL + LINE, vectors * LANES, nbytes // channels * CHUNK
     for c in range(0, channels, CHUNK):

@@ -4,7 +4,7 @@ From the inside out, a convolution absorbs zero padding, a twofold nearest upsam
 and shift. Grouped, dilated and other convolutions are left alone.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from stepfold.backends.cpu.kernels import group_norm
 from stepfold.backends.cpu.kernels.convolution import convolve, schedule
 from stepfold.backends.cpu.kernels.reader import FLOATS
 from stepfold.backends.cpu.kernels.simd import LANES
-from stepfold.backends.cpu.kernels.tiles import store_kernels, stored_shape
+from stepfold.backends.cpu.kernels.tiles import store_halves, store_kernels, stored_shape
 from stepfold.backends.cpu.kernels.winograd import SCHEMES, Scheme
 from stepfold.backends.cpu.lowering.halves import as_stored
 from stepfold.backends.cpu.lowering.layers import (
@@ -31,7 +31,7 @@ from stepfold.backends.cpu.lowering.layers import (
     round_up,
     trimmed,
 )
-from stepfold.graph import arguments, aten, calls, emit, spec, substitute
+from stepfold.graph import HALF_KERNELS, arguments, aten, calls, emit, spec, substitute
 from stepfold.graph.cost import flops
 from stepfold.passes.dependence import fleeting, weights_only
 from stepfold.passes.frames import doubles, per_axis, without_zero_padding
@@ -78,7 +78,8 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
         kernel = emit(node, convolve, x, weight, bias, shape, like=like, **settings)
         fast = stride == 1 and "winograd" not in skip
         schemes = [scheme for scheme in SCHEMES if scheme.upsamples == upsamples and (fast or scheme.tile == 1)]
-        layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate, given["storable"]))))
+        itemsizes = (0, 4, 2)[: 1 + given["storable"] * (1 + node.meta.get(HALF_KERNELS, False))]
+        layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate, itemsizes))))
         substitute(node, trimmed(node, kernel, 1))
         count += 1
     return count
@@ -91,7 +92,9 @@ def operands(node: Node, given: dict[str, Any]) -> tuple[Node, Node | None]:
     return weight, dense(node, padded(node, given["bias"], sizes[:1]))
 
 
-def estimate(scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bool, stored: bool) -> float:
+def estimate(
+    scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bool, stored: bool, itemsize: int = 4
+) -> float:
     """Predict a convolution's time, in vector multiply-adds. `benchmarks.costs tiles` tests it."""
     batch, outputs, rows, columns = shape
     tiles, points = batch * -(-rows // scheme.tile) * -(-columns // scheme.tile), scheme.points
@@ -102,22 +105,23 @@ def estimate(scheme: Scheme, shape: tuple[int, ...], channels: int, activate: bo
     writing = tiles * outputs / LANES * (6 * points + 4 * scheme.tile**2)
     if not stored:
         return 1.1 * products + reading + writing + blocks * kernels * (190 + 2 * points)
-    nbytes = 4 * points * channels * outputs
+    nbytes = itemsize * points * channels * outputs
     fetching = BYTE * nbytes * (1 if nbytes <= CACHED_BYTES else blocks)
     return max(products, fetching) + 0.2 * min(products, fetching) + reading + writing
 
 
 def _forms(
-    schemes: list[Scheme], shape: tuple[int, ...], channels: int, activate: bool, storable: bool
+    schemes: list[Scheme], shape: tuple[int, ...], channels: int, activate: bool, itemsizes: Sequence[int]
 ) -> Iterator[Form]:
+    """`itemsizes` are those that transformed kernels may be stored with, and 0 for not storing them."""
     for scheme in schemes:
         index, labels = SCHEMES.index(scheme), ("winograd",) * (scheme.tile > 1) + ("upsample",) * scheme.upsamples
-        for stored in (False, True)[: 1 + storable]:
-            cost = estimate(scheme, shape, channels, activate, stored)
-            layout = stored_shape(shape[1], channels, index)
-            yield Form(
-                cost, {"index": index, "stored": stored}, labels, (store_kernels, index) if stored else (), layout
-            )
+        *layout, width = stored_shape(shape[1], channels, index)
+        for size in itemsizes:
+            cost = estimate(scheme, shape, channels, activate, bool(size), size)
+            settings = {"index": index, "stored": bool(size)} | ({"halves": True} if size == 2 else {})
+            prepare = {0: (), 2: (store_halves, index), 4: (store_kernels, index)}[size]
+            yield Form(cost, settings, labels, prepare, (*layout, width * size // 4))
 
 
 def candidates(graph: Graph, *sizes: tuple[int, ...]) -> Iterator[tuple[Node, dict[str, Any]]]:
