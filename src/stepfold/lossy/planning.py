@@ -194,13 +194,11 @@ class _Planner:
             setting([*loops.values()], "learns", True),
         ):
             trial = self.judge.score(both, self._spare, self._goal.floor)
-        if (
-            min(trial.samples) >= self._goal.floor
-            and not agreement.misses
-            and any(item.is_used for item in loops.values())
-        ):
+        is_used = any(item.is_used for item in loops.values()) and not agreement.misses
+        if is_used and min(trial.samples) >= self._goal.floor:
             return both
         self._say(f"the loop's Python runs at each request: {agreement.idle or 'no program has the plan inside'}")
+        agreement.idle = None
         return shortcuts
 
     def _record(self, seeds: Sequence[int]) -> tuple[dict[Stage, Recorder], list[Item]]:

@@ -93,15 +93,11 @@ class Program:
 
 def copy_of(run: Run) -> tuple[Call, Values]:
     """Return a run's inputs, state and noise as one call, and as its recording's values. They are copies."""
-    call, held, state = (
-        Call(tuple(map(exact_copy, (*run.call.tensors, *run.extras))), {}),
-        [*run.values.held],
-        run.route.pattern.state,
-    )
-    inputs, rest = call.tensors[: len(run.call.tensors)], iter(call.tensors[len(run.call.tensors) :])
-    for place in state:
+    inputs, extras = (list(map(exact_copy, tensors)) for tensors in (run.call.tensors, run.extras))
+    held, rest = list(run.values.held), iter(extras)
+    for place in run.route.pattern.state:
         held[place] = next(rest)
-    return call, run.values._replace(input=inputs, held=held, noise=[*rest])
+    return Call((*inputs, *extras), {}), run.values._replace(input=inputs, held=held, noise=list(rest))
 
 
 def splice(stage: Stage, route: Route, call: Call, values: Values, shortcuts: Mapping[str, Shortcut]) -> Program:
@@ -188,9 +184,8 @@ class _Replay:
         return [given[i].clone() for i, slot in slots.items() if self._recording.roots[slot] in self._varying]
 
     def _take(self, tensors: _Tensors, places: Iterable[int]) -> None:
-        self.told += [
-            step.told for step, _ in self._recording.run(self._values, tensors, self._keep, places) if step.tells
-        ]
+        taken = self._recording.run(self._values, tensors, self._keep, places)
+        self.told += [step.told for step, _ in taken if step.tells]
 
 
 def _as_tensor(setting: Tensor | float) -> Tensor:

@@ -51,7 +51,8 @@ class _Rows:
 
     def _some_of(self, tensor: Tensor) -> Tensor:
         rows = tensor.reshape(self.copies, -1)
-        return rows[:, positions(size, self._size / size)] if (size := rows.shape[1]) > self._size else rows
+        size = rows.shape[1]
+        return rows[:, positions(size, self._size / size).to(rows.device)] if size > self._size else rows
 
 
 class Spectra(_Rows):

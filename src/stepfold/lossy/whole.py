@@ -88,7 +88,8 @@ class Whole(stages.Shortcut):
                 # A small engine records its launches on one of its first calls.
                 for _ in range(0 if background.is_worker() else PLAIN_CALLS + 1):
                     program.run(run)
-                programs.put(key, program)
+                if route.weights.unchanged():  # Another thread may have edited them meanwhile, and may put them back.
+                    programs.put(key, program)
             except Exception as error:  # Runtimes raise what they like. The report says why the exact program runs.
                 refusals.add(key, Refusal(summarise(error)), _LONGEST_PAUSE)
 
