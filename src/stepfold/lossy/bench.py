@@ -21,7 +21,7 @@ Recipes = Mapping[Stage, Recipe]
 class Bench:
     def __init__(self, judge: Judge, layouts: Mapping[Stage, Layout], floor: float, say: Callable[[str], None]) -> None:
         self.judge, self.layouts, self.floor, self.say = judge, layouts, floor, say
-        self._variants: dict[Stage, Variants] = {}
+        self._variants: dict[tuple[Stage, bool], Variants] = {}
         self.seeds: list[int] = []  # those that choices are made on, hardest first
         self.best: Recipes = {}
         self.narrow: dict[Stage, Narrowing] = {}  # of the best recipes
@@ -53,7 +53,7 @@ class Bench:
         return trial
 
     def variants_for(self, stage: Stage, narrowing: Narrowing) -> Variants:
-        """Only the latest choice of narrow layers stays loaded."""
-        if stage not in self._variants or self._variants[stage].narrowing != narrowing:
-            self._variants[stage] = Variants(stage, narrowing)
-        return self._variants[stage]
+        """Only the latest choice of narrow layers stays loaded. An exact request in between does not unload it."""
+        if (key := (stage, bool(narrowing))) not in self._variants or self._variants[key].narrowing != narrowing:
+            self._variants[key] = Variants(stage, narrowing)
+        return self._variants[key]
