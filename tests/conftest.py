@@ -37,6 +37,13 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
+def small_heap():
+    """A collection, or a search for borrowers, would go through all that earlier tests have left, for a second."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     """Every test has an empty store, a seeded random stream, and gradients off."""
     monkeypatch.setenv("STEPFOLD_CACHE", str(tmp_path / "store"))

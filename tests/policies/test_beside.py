@@ -269,6 +269,7 @@ def test_the_worker_rests_in_the_foreground_and_puts_the_interpreters_settings_b
         while not stop.is_set():
             turns[0] += 1
 
+    gc.unfreeze()  # Otherwise the worker leaves the collector alone.
     settings = sys.getswitchinterval(), gc.isenabled(), gc.get_freeze_count()
     background.submit("spin", job)
     try:

@@ -29,14 +29,6 @@ from stepfold.weights.dense import Weights, release
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
-@pytest.fixture(autouse=True)
-def small_heap():
-    """A search for borrowers would go through all that other tests have left, which takes a second."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 def from_safetensors(tensor, path):
     save_file({"weight": tensor}, path)
     return load_file(path)
