@@ -5,8 +5,10 @@ from typing import Any
 
 from stepfold.base.tensors import text_digest
 from stepfold.capture.recording import Recording, Scalar, Slot, Span, Values, map_sizes
-from stepfold.lossy.layout import FORM, WEIGHTS, Layout, number_text, weights_of
+from stepfold.lossy.layout import FORM, Layout, number_text, weights_of
 from stepfold.runtime.run import Route
+
+_HELD = "the weights, or the sampler's tables, have changed"
 
 
 class Forms:
@@ -22,7 +24,7 @@ class Forms:
     def mismatch(self, route: Route, values: Values) -> str | None:
         key, numbers = self._describe(route, values)
         if (known := self._known.get(key)) is None:
-            return FORM if any(weights == key[0] for weights, _ in self._known) else WEIGHTS
+            return FORM if any(weights == key[0] for weights, _ in self._known) else _HELD
         return None if all(a in (b, None) for a, b in zip(known, numbers, strict=True)) else FORM
 
     def _describe(self, route: Route, values: Values) -> tuple[tuple[str, str], list[str]]:

@@ -46,7 +46,8 @@ def products_of(rows: np.ndarray) -> np.ndarray:
 def solve(products: np.ndarray, target: np.ndarray, ridge: float | np.ndarray = 1e-11) -> np.ndarray:
     """Solve normal equations, or a stack of them, with a ridge that is relative to each term's size."""
     damping = (ridge * np.einsum("...ii->...i", products) + _TINY)[..., None] * np.eye(products.shape[-1])
-    return np.linalg.solve(products + damping, target[..., None])[..., 0]
+    columns = np.array(target[..., None], ndmin=products.ndim)  # With one axis fewer, NumPy 1 takes them for vectors.
+    return np.linalg.solve(products + damping, columns)[..., 0]
 
 
 def identify(products: np.ndarray, branches: int) -> tuple[np.ndarray, np.ndarray]:
