@@ -78,7 +78,8 @@ def lower_convolutions(graph: Graph, layers: list[Layer], skip: Collection[str])
         kernel = emit(node, convolve, x, weight, bias, shape, like=like, **settings)
         fast = stride == 1 and "winograd" not in skip
         schemes = [scheme for scheme in SCHEMES if scheme.upsamples == upsamples and (fast or scheme.tile == 1)]
-        itemsizes = (0, 4, 2)[: 1 + given["storable"] * (1 + node.meta.get(HALF_KERNELS, False))]
+        stored = (4, 2) if node.meta.get(HALF_KERNELS) else (4,)
+        itemsizes = (0, *stored) if given["storable"] else (0,)
         layers.append(Layer(kernel, list(_forms(schemes, shape, channels, activate, itemsizes))))
         substitute(node, trimmed(node, kernel, 1))
         count += 1
