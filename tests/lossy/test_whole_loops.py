@@ -109,7 +109,8 @@ def is_exact(fast, reference, reason, **settings):
     [
         ("batch", "cpu"),
         ("in place", "cpu"),
-        *(slow(kind, "cpu") for kind in ("branch", "noisy", "solver", "state")),
+        ("branch", "cpu"),
+        *(slow(kind, "cpu") for kind in ("noisy", "solver", "state")),
         *(pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("batch", "noisy", "branch")),
     ],
 )
